@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.24)
+file(STRINGS pyproject.toml VERSION_LINE REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" VERSION "${VERSION_LINE}")
+project(onnxruntime_ep_mlx VERSION ${VERSION} LANGUAGES C CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "This version builds on Linux only.")
+endif()
+
+option(WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+set(HEADERS_DIR "${CMAKE_BINARY_DIR}/headers" CACHE PATH
+    "ONNX Runtime's, CUDA's and fmt's headers; fetched if the folder does not exist")
+
+set(PACKAGE onnxruntime_ep_mlx)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${WARNINGS_AS_ERRORS}>:-Werror>)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+find_package(Threads REQUIRED)
+
+if(NOT EXISTS "${HEADERS_DIR}")
+  execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/cmake/fetch_headers.py"
+                          "${HEADERS_DIR}.partial" COMMAND_ERROR_IS_FATAL ANY)
+  file(RENAME "${HEADERS_DIR}.partial" "${HEADERS_DIR}")
+endif()
+
+file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS src/cuda/kernels/*)
+add_custom_command(
+  OUTPUT kernel_files.c DEPENDS ${KERNELS} cmake/embed_files.py
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/cmake/embed_files.py" kernel_files.c ${KERNELS})
+
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/*.c)
+add_library(onnxruntime_mlx_ep SHARED ${SOURCES} kernel_files.c)
+target_include_directories(onnxruntime_mlx_ep PRIVATE src include)
+target_include_directories(onnxruntime_mlx_ep SYSTEM PRIVATE "${HEADERS_DIR}")
+target_compile_definitions(onnxruntime_mlx_ep PRIVATE _GNU_SOURCE PROJECT_VERSION="${PROJECT_VERSION}")
+# Attributes are read both as their operation's struct and as plain words.
+target_compile_options(onnxruntime_mlx_ep PRIVATE ${WARNINGS} -fno-strict-aliasing)
+target_link_libraries(onnxruntime_mlx_ep PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+# Results and the MLX thread outlive the registration, so the library is never unloaded.
+target_link_options(onnxruntime_mlx_ep PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
+install(TARGETS onnxruntime_mlx_ep LIBRARY DESTINATION ${PACKAGE})
+install(FILES include/onnxruntime_ep_mlx.h DESTINATION ${PACKAGE}/include)
+
+include(cmake/Bridges.cmake)

@@ -1,0 +1,36 @@
+"""The provider's library, and the functions of onnxruntime_ep_mlx.h."""
+
+import ctypes
+import functools
+from importlib import resources
+
+
+def library_path() -> str:
+    """The path to give ONNX Runtime."""
+    return str(resources.files(__package__) / "libonnxruntime_mlx_ep.so")
+
+
+get_library_path = library_path
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(library_path())
+    loaded.ort_mlx_version.restype = ctypes.c_char_p
+    return loaded
+
+
+def version() -> str:
+    return str(library().ort_mlx_version().decode())
+
+
+def vendor() -> str:
+    return "onnxruntime-ep-mlx"
+
+
+def counters() -> dict[str, int]:
+    """What this process has done and holds: the fields of OrtMlxCounters."""
+    names = ["lowerings", "replays", "kernels_compiled", "pinned_bytes", "device_bytes"]
+    values = (ctypes.c_int64 * len(names))()
+    library().ort_mlx_counters(values)
+    return dict(zip(names, values, strict=True))

@@ -1,0 +1,92 @@
+"""Registering the provider with ONNX Runtime, and opening sessions on it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ._library import library_path
+from ._status import status
+
+if TYPE_CHECKING:
+    import onnxruntime as ort
+
+EP_NAME = "MLXExecutionProvider"
+CPU = "CPUExecutionProvider"
+OLDEST_RUNTIME = (1, 26)
+
+_registering = threading.Lock()
+
+
+def ep_name() -> str:
+    return EP_NAME
+
+
+get_ep_name = ep_name
+
+
+def get_ep_names() -> list[str]:
+    return [EP_NAME]
+
+
+def runtime() -> Any:
+    """The onnxruntime module, if it is installed and new enough."""
+    mend = "Run: pip install --upgrade 'onnxruntime>=1.26' (or onnxruntime-gpu, if you use that)"
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise ImportError(f"ONNX Runtime is not installed. {mend}") from error
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST_RUNTIME:
+        raise ImportError(f"ONNX Runtime {onnxruntime.__version__} is too old. {mend}")
+    return onnxruntime
+
+
+def _devices(name: str) -> list[Any]:
+    return [device for device in runtime().get_ep_devices() if device.ep_name == name]
+
+
+def register_execution_provider_library(name: str = EP_NAME) -> str:
+    """Registers the library under `name`, unless that is done, and returns its path."""
+    with _registering:
+        if not _devices(name or EP_NAME):
+            runtime().register_execution_provider_library(name or EP_NAME, library_path())
+    return library_path()
+
+
+def _as_text(options: Mapping[str, object]) -> dict[str, str]:
+    return {key: str(value) for key, value in options.items() if value is not None}
+
+
+def append_to_session_options(
+    so: ort.SessionOptions, name: str = EP_NAME, provider_options: Mapping[str, object] | None = None
+) -> ort.SessionOptions:
+    """Registers the library, adds the provider to `so`, and returns `so`."""
+    register_execution_provider_library(name)
+    so.add_provider_for_devices(_devices(name or EP_NAME)[:1], _as_text(provider_options or {}))
+    return so
+
+
+def InferenceSession(
+    model: str | bytes | os.PathLike[str], sess_options: ort.SessionOptions | None = None, **options: object
+) -> ort.InferenceSession:
+    """A session on this provider, which never retries on the CPU behind your back.
+
+    The provider is added to `sess_options`, unless an earlier call has done that.
+    """
+    so = sess_options or runtime().SessionOptions()
+    if not so.has_providers():
+        append_to_session_options(so, provider_options=options)
+    elif options:
+        raise ValueError("sess_options has its providers already, so options cannot be added: pass a new one")
+    return runtime().InferenceSession(model, so, enable_fallback=0)
+
+
+def providers(device: str | None = None, **options: object) -> list[str | tuple[str, dict[str, str]]]:
+    """Registers the library, and returns the `providers` argument for any front end."""
+    if status(device).policy == "off":
+        return [CPU]
+    register_execution_provider_library()
+    settings = _as_text({"device": device, **options})
+    return [(EP_NAME, settings) if settings else EP_NAME, CPU]

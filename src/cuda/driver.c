@@ -1,0 +1,125 @@
+#include "cuda/driver.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/arena.h"
+#include "base/library.h"
+
+enum { OLDEST_DRIVER = 13000, OLDEST_ARCHITECTURE = 80 };
+
+struct Driver driver;
+
+static struct {
+  pthread_once_t once;
+  pthread_mutex_t lock;
+  Status status;
+  bool installed;
+  pid_t process;
+  Gpu gpus[MAX_GPUS];
+  int count;
+} found = {.once = PTHREAD_ONCE_INIT, .lock = PTHREAD_MUTEX_INITIALIZER};
+
+Status cuda_status(CUresult result, const char *call) {
+  if (result == CUDA_SUCCESS) return OK;
+  const char *text = NULL;
+  driver.cuGetErrorString(result, &text);
+  return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? STATUS_NO_MEMORY : STATUS_PLATFORM, "%s: %s (CUDA error %d)",
+              call, text ? text : "unknown error", (int)result);
+}
+
+static Status describe(Gpu *gpu) {
+  int major, minor;
+  TRY(CU(cuDeviceGet, &gpu->device, gpu->index));
+  TRY(CU(cuDeviceGetName, gpu->name, sizeof gpu->name, gpu->device));
+  TRY(CU(cuDeviceGetPCIBusId, gpu->pci_bus_id, sizeof gpu->pci_bus_id, gpu->device));
+  TRY(CU(cuDeviceTotalMem, &gpu->memory_bytes, gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
+  gpu->architecture = 10 * major + minor;
+  return OK;
+}
+
+static Status load_driver(void) {
+  static const char *const names[] = {DRIVER_FUNCTIONS(FUNCTION_NAME)};
+  void *library;
+  TRY(annotate(library_open("libcuda.so.1", &library), "there is no NVIDIA driver"));
+  found.installed = true;
+  int version = 0;
+  TRY(library_bind(library, names, 3, &driver));  // those that every driver has
+  TRY(CU(cuDriverGetVersion, &version));
+  if (version < OLDEST_DRIVER)
+    return fail(STATUS_PLATFORM, "the NVIDIA driver supports CUDA %d.%d, but 13.0 (driver 580) or later is needed",
+                version / 1000, version % 1000 / 10);
+  TRY(library_bind(library, names, COUNT_OF(names), &driver));
+  return CU(cuInit, 0);
+}
+
+static Status find_gpus(void) {
+  int count;
+  TRY(load_driver());
+  TRY(CU(cuDeviceGetCount, &count));
+  if (!count) return fail(STATUS_PLATFORM, "the NVIDIA driver finds no GPU");
+  Gpu gpu = {0};
+  for (; gpu.index < count && found.count < MAX_GPUS; gpu.index++) {
+    TRY(describe(&gpu));
+    if (gpu.architecture >= OLDEST_ARCHITECTURE) found.gpus[found.count++] = gpu;
+  }
+  if (found.count) return OK;
+  return fail(STATUS_PLATFORM, "%s has compute capability %d.%d, but 8.0 or later is needed", gpu.name,
+              gpu.architecture / 10, gpu.architecture % 10);
+}
+
+static void find_once(void) {
+  found.process = getpid();
+  found.status = find_gpus();
+}
+
+Status cuda_gpus(Gpu **out_gpus, int *out_count) {
+  pthread_once(&found.once, find_once);
+  *out_gpus = found.gpus;
+  *out_count = found.status ? 0 : found.count;
+  return found.status ? fail(found.status->code, "%s", found.status->message) : OK;
+}
+
+bool cuda_driver_is_installed(void) {
+  pthread_once(&found.once, find_once);
+  return found.installed;
+}
+
+static Status create_pool(Gpu *gpu, cuuint64_t kept_bytes) {
+  CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                               .location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->device}};
+  TRY(CU(cuMemPoolCreate, &gpu->pool, &properties));
+  return CU(cuMemPoolSetAttribute, gpu->pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept_bytes);
+}
+
+Status gpu_open(Gpu *gpu, size_t pool_bytes) {
+  if (found.process != getpid())
+    return fail(STATUS_PLATFORM, "CUDA does not survive a fork: start worker processes with 'spawn'");
+  pthread_mutex_lock(&found.lock);
+  Status status = gpu->context ? OK : CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device);
+  if (!status && !gpu->pool && !(status = gpu_enter(gpu))) {
+    status = create_pool(gpu, pool_bytes);
+    gpu_leave();
+  }
+  pthread_mutex_unlock(&found.lock);
+  return status;
+}
+
+Status gpu_enter(const Gpu *gpu) { return CU(cuCtxPushCurrent, gpu->context); }
+
+void gpu_leave(void) {
+  CUcontext ours;
+  driver.cuCtxPopCurrent(&ours);
+}
+
+Status cuda_library_open(const char *name, void **out_library) {
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "../nvidia/cu13/lib/%s", name);
+  return library_is_beside(path) ? library_open_beside(path, out_library) : library_open(name, out_library);
+}

@@ -1,0 +1,66 @@
+// NVIDIA's driver and libraries, loaded at run time, and the GPUs that they offer.
+#pragma once
+
+#include <cuda.h>
+#include <stdbool.h>
+
+#include "base/status.h"
+
+// A library's functions as a struct of pointers: list them in an X-macro, and use these two on it.
+#define FUNCTION_POINTER(name) __typeof__(name) *name;  // NOLINT(bugprone-macro-parentheses)
+#define FUNCTION_NAME(name) QUOTED(name),  // after cuda.h has added any version suffix
+#define QUOTED(name) #name
+
+// clang-format off
+#define DRIVER_FUNCTIONS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) \
+  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) \
+  X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyAsync) X(cuMemsetD32Async) \
+  X(cuMemPoolCreate) X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
+  X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventElapsedTime) X(cuStreamWaitEvent) \
+  X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) X(cuStreamUpdateCaptureDependencies) \
+  X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddDependencies) X(cuGraphAddChildGraphNode) \
+  X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphExecDestroy) \
+  X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) \
+  X(cuTensorMapEncodeTiled)
+// clang-format on
+
+extern struct Driver {
+  DRIVER_FUNCTIONS(FUNCTION_POINTER)
+} driver;
+
+MUST_USE Status cuda_status(CUresult result, const char *call);
+#define CU(name, ...) cuda_status(driver.name(__VA_ARGS__), #name)
+
+static inline CUdeviceptr device_address(const void *pointer) { return (CUdeviceptr)(uintptr_t)pointer; }
+static inline void *device_pointer(uint64_t address) { return (void *)(uintptr_t)address; }  // NOLINT(performance-no-int-to-ptr)
+
+enum { MAX_GPUS = 16 };
+
+// They last as long as the process.
+typedef struct Gpu {
+  int index;
+  CUdevice device;
+  char name[128], pci_bus_id[32];
+  int architecture;  // 90 for compute capability 9.0
+  int multiprocessors, shared_bytes;
+  size_t memory_bytes;
+  // Set by gpu_open.
+  CUcontext context;
+  CUmemoryPool pool;
+} Gpu;
+
+// The GPUs that we can use. An error says why there is none. The first call loads the driver.
+MUST_USE Status cuda_gpus(Gpu **out_gpus, int *out_count);
+bool cuda_driver_is_installed(void);
+
+MUST_USE Status gpu_open(Gpu *gpu, size_t pool_bytes);
+// Driver calls stand between these two, which leave the caller's own context as it was.
+MUST_USE Status gpu_enter(const Gpu *gpu);
+void gpu_leave(void);
+
+// A library from NVIDIA's wheels beside this package, or else from the system.
+MUST_USE Status cuda_library_open(const char *name, void **out_library);

@@ -1,0 +1,84 @@
+// The CUDA back end's objects, shared by its files. Functions here need the GPU's context.
+#pragma once
+
+#include "cuda/launch.h"
+#include "runtime/backend.h"
+
+typedef struct CudaBackend {
+  Backend base;
+  Target target;
+  Variant transfer;
+} CudaBackend;
+
+struct Executable {
+  uint64_t id;  // never used twice
+  const Schedule *schedule;
+  const Symbols *symbols;
+  int args, results;
+  Modules modules;
+};
+
+// These two are as in kernels/prelude.cuh and kernels/transfer.cu.
+typedef struct Failure {
+  const char *origin, *what;
+  int64_t limit, value;
+} Failure;
+
+typedef struct Transfer {
+  void *to;
+  const void *from;
+  size_t bytes;
+} Transfer;
+
+enum { MOST_TRANSFERS = 64, MOST_RECORDINGS = 32, MOST_SIGHTINGS = 256 };
+
+// Pinned memory that kernels read and write.
+typedef struct Mailbox {
+  Failure failure;
+  Transfer downloads[MOST_TRANSFERS];
+} Mailbox;
+
+typedef struct Recording {
+  uint64_t *key;
+  int key_words;
+  uint64_t hash, last_used;
+  CUgraphExec graph;
+  Lifted lifted;
+} Recording;
+
+struct DeviceFrame {
+  CudaBackend *backend;
+  CUstream stream;
+  bool busy;  // work was put on the stream since the last wait
+  char *arena, *staging;
+  size_t arena_bytes, staging_bytes;
+  Mailbox *mailbox;
+  void *status;
+  uint64_t *scratch;  // for one run: the addresses of its tensors, and its key
+  int scratch_words;
+  Recording recordings[MOST_RECORDINGS];
+  uint64_t sightings[MOST_SIGHTINGS];  // hashes of keys that have run once
+  uint64_t clock;
+};
+
+// ---- memory.c
+
+MUST_USE Status device_reserve(const CudaBackend *backend, size_t bytes);  // against the limit
+MUST_USE Status device_allocate(const CudaBackend *backend, size_t bytes, void **out_device);
+void device_free(void *device, size_t bytes);
+// Growing either drops the frame's recordings.
+MUST_USE Status frame_reserve(DeviceFrame *frame, size_t arena_bytes, size_t staging_bytes);
+void frame_free_memory(DeviceFrame *frame);
+
+// ---- replay.c
+
+// Puts the work that `enqueue` describes on the frame's stream. Work whose key has been seen before
+// is recorded as a graph and replayed; the key must determine every launch.
+MUST_USE Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int key_words,
+                             Status (*enqueue)(Launch *launch, void *context), void *context);
+void frame_drop_recordings(DeviceFrame *frame);
+
+// ---- run.c
+
+MUST_USE Status frame_run(DeviceFrame *frame, const Executable *executable, const Call *call);
+MUST_USE Status frame_wait(DeviceFrame *frame);  // reports a failed check

@@ -1,0 +1,57 @@
+// Writing the step of one kernel: a hand-written template from kernels/, specialised by generated
+// definitions. The template sees what is defined here by name, and `Args`, its one parameter, which
+// it must call `a`. Static sizes become literals; dynamic ones, and all addresses, become arguments.
+#pragma once
+
+#include "cuda/scheduler.h"
+
+struct Kernel {
+  Graph *g;
+  const Target *target;
+  Node *node;  // the anchor; for a map, the root
+
+  // The rest is private.
+  Scheduler *s;
+  Node *root, *anchor;
+  bool computes_root;  // false for a copy of a node that may be stored
+  Buffer *output;
+  Step *step;
+  Text source;
+  VEC(Sym *) sizes;  // of the tensors that it indexes
+};
+
+// #define NAME ...
+void kernel_define(Kernel *k, const char *name, const char *format, ...) PRINTF(3, 4);
+void kernel_size(Kernel *k, const char *name, Sym *size);   // of type Index
+void kernel_float(Kernel *k, const char *name, double value);
+void kernel_type(Kernel *k, const char *name, DType dtype);  // as in memory; Wide<T> computes
+void kernel_input(Kernel *k, const char *name, Node *node);  // const T *; an `in_memory` operand
+void kernel_output(Kernel *k, const char *name);             // T *, for a kernel without an epilogue
+void kernel_buffer(Kernel *k, const char *name, DType dtype, Buffer *buffer);
+// Whether no step writes the node's memory, so that a kernel may load it before `await_inputs`.
+bool kernel_is_constant(Kernel *k, Node *node);
+
+// These two define functions on the elements of a tensor, seen as one of shape `extents`, `lanes`
+// neighbours at a time. The last coordinate counts groups of lanes, which must divide that extent.
+//   void NAME(const Args &a, Index i0, .., Wide<T> (&out)[lanes])
+// computes `node`, which is an operand or any expression of operands.
+void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int lanes);
+//   void NAME(const Args &a, Index i0, .., const Wide<T> (&in)[lanes])
+// takes elements of the anchor, and stores what the kernel's root makes of them.
+void kernel_writer(Kernel *k, const char *name, Shape extents, int lanes);
+
+// The most lanes, up to `most`, that divide `extent` in every run.
+int kernel_lanes(Kernel *k, Sym *extent, int most);
+
+// Comes after all definitions. Variants that can never be chosen are dropped.
+void kernel_variant(Kernel *k, Variant variant);
+// Ends the step, and begins another for the same node.
+void kernel_next_step(Kernel *k);
+// Makes the step a library call on the operands that the caller then adds.
+Step *kernel_library_step(Kernel *k, const char *name, StepFunction *launch, const void *data);
+
+// ---- For emit.c
+
+const char *kernel_word(Kernel *k, Operand operand);  // the argument's text
+const char *cuda_type(DType dtype);
+void kernel_note_size(Kernel *k, Sym *size);

@@ -1,0 +1,75 @@
+// A region as a list of steps on one stream, over an arena laid out by liveness. Every size,
+// address and launch dimension is a Sym, so a new shape only evaluates them. Immutable once built.
+#pragma once
+
+#include "base/options.h"
+#include "cuda/modules.h"
+#include "ir/graph.h"
+
+// What a schedule is built for.
+typedef struct Target {
+  const Gpu *gpu;
+  const Options *options;
+} Target;
+
+enum { BUFFER_ALIGNMENT = 256 };
+
+typedef enum { IN_ARENA, IN_ARGUMENT, IN_RESULT, IN_CONSTANT } Place;
+
+typedef struct Buffer {
+  Place place;
+  int index;           // of an argument or result
+  Constant *constant;
+  Sym *bytes, *offset;  // in the arena
+  int first_step, last_step;
+} Buffer;
+
+// One 64-bit word that a step takes: a number, or the address of a buffer plus a number of bytes.
+typedef struct Operand {
+  Buffer *buffer;
+  Sym *value;
+} Operand;
+
+// Kernel arguments may take 4 KiB.
+enum { MAX_OPERANDS = 500 };
+
+// One way to launch a kernel. A step uses the first whose condition holds.
+typedef struct Variant {
+  Sym *condition;    // NULL for always
+  const char *name;  // a literal: the kernel is the function of this name in kernels/<name>.cu
+  const char *defines;
+  Sym *grid[3];  // NULL counts as 1
+  int threads, shared_bytes;
+  int cluster[3];  // blocks in a cluster; zeros for none
+  Module *module;
+} Variant;
+
+typedef struct Launch Launch;
+typedef struct Step Step;
+typedef Status StepFunction(Launch *launch, const Step *step, uint64_t *words);
+
+struct Step {
+  const char *name;
+  const char *origin;
+  StepFunction *launch;  // gets the operands' values
+  VEC(Operand) operands;
+  VEC(Variant) variants;
+  const void *data;  // for `launch`
+};
+
+typedef struct Schedule {
+  VEC(Step *) steps;
+  Sym *own_bytes;  // of the arena; the bodies of loops use what follows
+  Sym *bytes;      // with those
+  Sym *launches;   // about how many kernels one run launches
+} Schedule;
+
+typedef VEC(Module *) Modules;
+
+// Raises on the graph's arena. `modules` receives references, which the caller loads and releases.
+// Results from `first_unaligned` on may lie at any multiple of their size.
+Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned, Modules *modules);
+void schedule_print(const Schedule *schedule, int indent, Text *text);
+
+// Whether the back end runs a node that could also be decomposed as it is.
+bool schedule_keeps(const Target *target, Graph *g, Node *node);

@@ -1,0 +1,27 @@
+#include "ep/api.h"
+
+const OrtApi *ort;
+const OrtEpApi *ort_ep;
+
+Status from_ort(OrtStatus *status) {
+  if (!status) return OK;
+  Status ours = fail(STATUS_PLATFORM, "%s", ort->GetErrorMessage(status));
+  ort->ReleaseStatus(status);
+  return ours;
+}
+
+// Never ORT_EP_FAIL: Python answers that by quietly running the model again on the CPU.
+OrtStatus *to_ort(Status status) {
+  if (!status) return NULL;
+  OrtErrorCode code = status->code == STATUS_INVALID ? ORT_INVALID_ARGUMENT : ORT_FAIL;
+  OrtStatus *theirs = ort->CreateStatus(code, status->message);
+  status_free(status);
+  return theirs;
+}
+
+static void write_log(const void *sink, LogLevel level, const char *message) {
+  static const OrtLoggingLevel levels[] = {ORT_LOGGING_LEVEL_VERBOSE, ORT_LOGGING_LEVEL_INFO, ORT_LOGGING_LEVEL_WARNING};
+  status_free(ORT(Logger_LogMessage, sink, levels[level], message, "onnxruntime-ep-mlx", 0, "MLX"));
+}
+
+Logger logger_from_ort(const OrtLogger *logger) { return (Logger){logger ? write_log : NULL, logger}; }

@@ -1,0 +1,8 @@
+// A compiled partition, as ONNX Runtime calls it.
+#pragma once
+
+#include "ep/api.h"
+#include "runtime/backend.h"
+
+MUST_USE Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend, OrtNodeComputeInfo **out_info);
+void compute_destroy(OrtNodeComputeInfo *info);  // accepts NULL

@@ -1,0 +1,7 @@
+// The provider of one session: it claims nodes, and compiles each group of them.
+#pragma once
+
+#include "ep/api.h"
+
+MUST_USE Status provider_create(const char *name, const OrtSessionOptions *session, const OrtLogger *logger, OrtEp **out_ep);
+void provider_destroy(OrtEp *ep);

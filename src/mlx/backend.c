@@ -1,0 +1,110 @@
+#include "mlx/backend.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/counters.h"
+#include "mlx/tape.h"
+
+// Work is finished when each call returns, so a frame holds nothing of its own.
+struct DeviceFrame {
+  Backend *backend;
+};
+
+struct Executable {
+  const Tape *tape;
+  int args, results;
+};
+
+static void destroy(Backend *backend) { free(backend); }
+
+static bool keeps(const void *backend, Graph *g, Node *node) {
+  (void)backend, (void)g;
+  return mlx_keeps(node, MLX_CPU);
+}
+
+static Executable *compile(Backend *backend, Graph *g, const Region *region) {
+  (void)backend;
+  Executable executable = {tape_create(g, region), region->args.count, region->results.count};
+  return arena_copy(g->arena, &executable, sizeof executable);
+}
+
+static size_t room(const Backend *backend) {
+  int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return (size_t)max64(min64(backend->options.memory_limit_bytes, installed) - counters.device_bytes, 0);
+}
+
+static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
+  if (bytes > room(backend))
+    return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes, room(backend));
+  if (!(*out_device = malloc(bytes))) return out_of_memory();
+  counters.device_bytes += (int64_t)bytes;
+  return OK;
+}
+
+static Status weight_write(Backend *backend, void *device, const void *host, size_t bytes) {
+  (void)backend;
+  memcpy(device, host, bytes);
+  return OK;
+}
+
+static void weight_destroy(Backend *backend, void *device, size_t bytes) {
+  (void)backend;
+  free(device);
+  counters.device_bytes -= (int64_t)bytes;
+}
+
+static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
+  if (!(*out_frame = malloc(sizeof **out_frame))) return out_of_memory();
+  (*out_frame)->backend = backend;
+  return OK;
+}
+
+static void frame_destroy(DeviceFrame *frame) { free(frame); }
+
+static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) { return weight_create(frame->backend, bytes, out_device); }
+static void deallocate(DeviceFrame *frame, void *device, size_t bytes) { weight_destroy(frame->backend, device, bytes); }
+static Status copy(DeviceFrame *frame, void *to_device, Memory from) { return weight_write(frame->backend, to_device, from.data, from.bytes); }
+
+typedef struct {
+  const Memory *results;
+  int count;
+} Destination;
+
+static Status deliver(void *context, void *const *results) {
+  const Destination *destination = context;
+  for (int i = 0; i < destination->count; i++) memcpy(destination->results[i].data, results[i], destination->results[i].bytes);
+  return OK;
+}
+
+static Status run(DeviceFrame *frame, const Executable *executable, const Call *call) {
+  void **args = (void **)calloc(executable->args + 1, sizeof(void *));
+  if (!args) return out_of_memory();
+  for (int i = 0; i < executable->args; i++) args[i] = call->args[i].data;
+  Status status = tape_run(&(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, MLX_CPU,
+                                      &frame->backend->options, room(frame->backend), .deliver = deliver,
+                                      .context = &(Destination){call->results, executable->results}});
+  free((void *)args);
+  return status;
+}
+
+static Status finish(DeviceFrame *frame) {
+  (void)frame;
+  return OK;
+}
+
+static const BackendMethods methods = {
+    .destroy = destroy, .keeps = keeps, .compile = compile, .weight_create = weight_create,
+    .weight_write = weight_write, .weight_destroy = weight_destroy, .frame_create = frame_create,
+    .frame_destroy = frame_destroy, .allocate = allocate, .deallocate = deallocate, .copy = copy,
+    .run = run, .finish = finish,
+};
+
+Status mlx_backend_create(const Options *options, Logger logger, Backend **out_backend) {
+  const MlxBridge *bridge;
+  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
+  if (!(*out_backend = malloc(sizeof **out_backend))) return out_of_memory();
+  **out_backend = (Backend){&methods, *options, logger};
+  return OK;
+}

@@ -1,0 +1,106 @@
+// The bridge's table of functions.
+#include "mlx/bridge.hpp"
+
+#include <cstring>
+#include <map>
+
+mx::Dtype mlx_dtype(DType dtype) {
+  static const std::map<DType, mx::Dtype> dtypes = {
+      {BOOL, mx::bool_}, {U8, mx::uint8},    {I8, mx::int8},     {U16, mx::uint16}, {I16, mx::int16},
+      {U32, mx::uint32}, {I32, mx::int32},   {U64, mx::uint64},  {I64, mx::int64},  {F16, mx::float16},
+      {BF16, mx::bfloat16}, {F32, mx::float32}, {F64, mx::float64}};
+  return dtypes.at(dtype);
+}
+
+// The default device is the whole process's, and Python's MLX may share it: name the stream always.
+mx::Stream mlx_stream(int device) {
+  return mx::default_stream(device == MLX_CPU ? mx::Device(mx::Device::cpu) : mx::Device(mx::Device::gpu, device));
+}
+
+mx::config::ScopedUpdate mlx_precision(bool tf32) { return mx::config::scoped_update({{"MLX_ENABLE_TF32", tf32}}); }
+
+mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
+  mx::array copy(mx::allocator::malloc(bytes), shape, dtype);
+  if (bytes) std::memcpy(copy.data<char>(), data, bytes);
+  return copy;
+}
+
+namespace {
+
+template <auto make>
+const char *array_from(auto *data, DType dtype, const MlxInts *shape, MlxArray **out_array) {
+  return guarded([&] {
+    size_t bytes = mlx_dtype(dtype).size();
+    for (int i = 0; i < shape->count; i++) bytes *= shape->items[i];
+    *out_array = new MlxArray{make(data, list_of<mx::Shape>(*shape), mlx_dtype(dtype), bytes)};
+  });
+}
+
+std::vector<mx::array> values(MlxArray *const *arrays, int count) {
+  std::vector<mx::array> all;
+  all.reserve(count);
+  for (int i = 0; i < count; i++) all.push_back(arrays[i]->value);
+  return all;
+}
+
+const char *verify() {
+  return guarded([] {
+    std::string found = mx::version();
+    if (found != MLX_PINNED_VERSION) throw std::runtime_error("MLX is " + found + ", not " MLX_PINNED_VERSION);
+    platform::verify();
+  });
+}
+
+const char *start(size_t cache_limit) {
+  return guarded([&] {
+    // Left on, it throws once a server has seen enough different shapes.
+    mx::config::update("MLX_ENABLE_CACHE_THRASHING_CHECK", 0);
+    mx::set_cache_limit(cache_limit);
+  });
+}
+
+const char *apply(const MlxCall *call, MlxArray **out_array) {
+  return guarded([&] { *out_array = new MlxArray{mlx_apply(*call)}; });
+}
+
+const char *evaluate(MlxArray *const *arrays, int count, bool tf32) {
+  return guarded([&] {
+    auto precision = mlx_precision(tf32);
+    mx::eval(values(arrays, count));
+  });
+}
+
+const char *read_int64(MlxArray *scalar, int64_t *out_value) {
+  return guarded([&] { *out_value = scalar->value.item<int64_t>(); });
+}
+
+const char *record(MlxArray *const *arrays, int count, int device, bool tf32, MlxGraph *io_graph) {
+  return guarded([&] {
+    auto precision = mlx_precision(tf32);
+    platform::record(values(arrays, count), mlx_stream(device), *io_graph);
+  });
+}
+
+MlxMemory memory() {
+  MlxMemory memory = {};
+  guarded([&] { memory = {mx::get_active_memory(), mx::get_peak_memory(), mx::get_cache_memory()}; });
+  return memory;
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) const MlxBridge ort_mlx_bridge = {
+    .verify = verify,
+    .start = start,
+    .wrap = array_from<platform::wrap>,
+    .literal = array_from<mlx_copy_of>,
+    .apply = apply,
+    .release = [](MlxArray *array) { delete array; },
+    .evaluate = evaluate,
+    .read_int64 = read_int64,
+    .data = [](MlxArray *array) { return platform::data(array->value); },
+    .record = record,
+    .release_recording = platform::release,
+    .memory = memory,
+    .clear_cache = [] { guarded(mx::clear_cache); },
+};

@@ -1,0 +1,81 @@
+// The C face of libmlx. The bridge is a library of its own, one for each build of MLX, so that the
+// provider loads anywhere and links neither.
+//
+// All calls are made on the MLX thread (thread.h). One that can fail returns NULL, or MLX's message,
+// which lasts until the next call. No exception crosses.
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "ir/op.h"
+
+#define MLX_PINNED_VERSION "0.32.5"
+#define MLX_BRIDGE_SYMBOL "ort_mlx_bridge"
+
+enum { MLX_CPU = -1 };  // in place of a GPU's number
+
+typedef struct MlxArray MlxArray;
+typedef struct MlxRecording MlxRecording;
+
+typedef struct MlxInts {
+  int count;
+  int64_t items[MAX_RANK];
+} MlxInts;
+
+// What MLX has beside the IR's operations.
+enum { MLX_ALIAS = OP_COUNT, MLX_CONTIGUOUS, MLX_FLOOR_DIVIDE, MLX_REMAINDER, MLX_STACK };
+
+// An operation with concrete sizes. ops.cpp shows which fields each one reads.
+typedef struct MlxCall {
+  int op;
+  int device;
+  int count;
+  MlxArray *const *in;
+  DType dtype;  // the result is cast to it, unless it is DTYPE_NONE
+  MlxInts shape, axes, low, high, steps, dilations;
+  int64_t axis, combine, groups;
+  bool reverse, exclusive;
+} MlxCall;
+
+// A CUDA graph that MLX has filled, and the edges that are still to be added to it.
+typedef struct MlxGraph {
+  void *graph;
+  void *const *from, *const *to;
+  size_t edges;
+  MlxRecording *recording;  // holds the edges, and all memory that the graph touches
+} MlxGraph;
+
+typedef struct MlxMemory {
+  size_t active, peak, cached;
+} MlxMemory;
+
+typedef struct MlxBridge {
+  // Checks that the loaded libmlx is the pinned version, and the right build.
+  const char *(*verify)(void);
+  const char *(*start)(size_t cache_limit);
+
+  // The back end's memory as an array, without a copy. While the handle lives, MLX leaves it intact.
+  const char *(*wrap)(void *data, DType dtype, const MlxInts *shape, MlxArray **out_array);
+  // A copy of a few host elements.
+  const char *(*literal)(const void *data, DType dtype, const MlxInts *shape, MlxArray **out_array);
+  const char *(*apply)(const MlxCall *call, MlxArray **out_array);
+  void (*release)(MlxArray *array);
+
+  const char *(*evaluate)(MlxArray *const *arrays, int count, bool tf32);
+  const char *(*read_int64)(MlxArray *scalar, int64_t *out_value);
+  void *(*data)(MlxArray *contiguous);  // once evaluated or recorded: in the back end's memory
+
+  // CUDA only. In place of `evaluate`: launches nothing. `io_graph->graph` brings an empty graph
+  // for MLX to go on with, and on success takes away the one that it has filled.
+  const char *(*record)(MlxArray *const *arrays, int count, int device, bool tf32, MlxGraph *io_graph);
+  void (*release_recording)(MlxRecording *recording);
+
+  MlxMemory (*memory)(void);
+  void (*clear_cache)(void);
+} MlxBridge;
+
+#ifdef __cplusplus
+}
+#endif

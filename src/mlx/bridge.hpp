@@ -1,0 +1,50 @@
+// What the bridge's C++ files share.
+#pragma once
+
+#include <string>
+
+#include "mlx/bridge.h"
+#include "mlx/config.h"
+#include "mlx/mlx.h"
+
+namespace mx = mlx::core;
+
+struct MlxArray {
+  mx::array value;
+};
+
+mx::Dtype mlx_dtype(DType dtype);
+mx::Stream mlx_stream(int device);
+mx::array mlx_apply(const MlxCall &call);
+mx::config::ScopedUpdate mlx_precision(bool tf32);
+
+template <class List>
+List list_of(const MlxInts &ints) {
+  return List(ints.items, ints.items + ints.count);
+}
+
+// Runs `work`, and turns what it throws into a message.
+template <class Work>
+const char *guarded(Work work) noexcept {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception &error) {
+    message = error.what();
+    return message.c_str();
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+// The part that differs between builds of MLX: platform_cpu.cpp or platform_cuda.cpp.
+namespace platform {
+void verify();
+mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);
+void *data(mx::array &array);
+void record(const std::vector<mx::array> &arrays, mx::Stream stream, MlxGraph &graph);
+void release(MlxRecording *recording);
+}  // namespace platform
+
+mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);

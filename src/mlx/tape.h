@@ -1,0 +1,32 @@
+// A region of the IR as plain MLX operations. A tape is made once for a plan, and played with the
+// sizes of each run to build MLX's lazy graph.
+#pragma once
+
+#include "base/options.h"
+#include "ir/graph.h"
+#include "mlx/thread.h"
+
+typedef struct Tape Tape;
+
+// Whether MLX has an operation for a node that could also be decomposed.
+bool mlx_keeps(const Node *node, int device);
+
+// The arguments of `region` may be any nodes. Raises on the graph's arena.
+const Tape *tape_create(Graph *g, const Region *region);
+
+typedef struct TapeRun {
+  const Tape *tape;
+  Bindings *bindings;
+  void *const *args;  // in the back end's memory
+  MlxBuild build;
+  int device;
+  const Options *options;
+  size_t room;  // the most bytes that one tensor may take
+  // If set, it receives a CUDA graph of the work, which is not run; see MlxBridge.record.
+  MlxGraph *graph;
+  // Called on the MLX thread with the address of each result. Those of a graph last as it does.
+  Status (*deliver)(void *context, void *const *results);
+  void *context;
+} TapeRun;
+
+MUST_USE Status tape_run(const TapeRun *run);

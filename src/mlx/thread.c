@@ -1,0 +1,103 @@
+#include "mlx/thread.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/library.h"
+
+// MLX recurses over its graphs.
+enum { STACK_BYTES = 256 << 20 };
+
+typedef struct {
+  MlxBuild build;
+  size_t cache_limit;
+  Status (*job)(const MlxBridge *mlx, void *context);
+  void *context;
+  Status status;
+} Request;
+
+static _Atomic(const MlxBridge *) loaded[MLX_BUILD_COUNT], started[MLX_BUILD_COUNT];
+
+static struct {
+  pthread_mutex_t turn;  // held by a caller from asking until it has its answer
+  pthread_mutex_t lock;
+  pthread_cond_t changed;
+  Request *request;
+  _Atomic(pid_t) process;  // in which the thread runs
+} worker = {.turn = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+
+Status mlx_status(const char *message) {
+  if (!message) return OK;
+  bool no_memory = strstr(message, "out of memory") || strstr(message, "[malloc]") || strstr(message, "bad_alloc");
+  return fail(no_memory ? STATUS_NO_MEMORY : STATUS_PLATFORM, "MLX: %s", message);
+}
+
+Status mlx_load(MlxBuild build, const MlxBridge **out_bridge) {
+  static const char *const files[] = {"libmlx_bridge_cpu.so", "libmlx_bridge_cuda.so"};
+  if ((*out_bridge = loaded[build])) return OK;
+  void *library;
+  TRY(library_open_beside(files[build], &library));
+  const MlxBridge *bridge = NULL;
+  TRY(library_bind(library, (const char *[]){MLX_BRIDGE_SYMBOL}, 1, (void *)&bridge));
+  TRY(mlx_status(bridge->verify()));
+  *out_bridge = loaded[build] = bridge;
+  return OK;
+}
+
+const MlxBridge *mlx_if_started(MlxBuild build) { return started[build]; }
+
+static Status serve(const Request *request) {
+  const MlxBridge *mlx;
+  TRY(mlx_load(request->build, &mlx));
+  if (!started[request->build]) TRY(mlx_status(mlx->start(request->cache_limit)));
+  started[request->build] = mlx;
+  return request->job(mlx, request->context);
+}
+
+static void *work(void *unused) {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, NULL);  // signals are the host's business
+  pthread_mutex_lock(&worker.lock);
+  for (;;) {
+    while (!worker.request) pthread_cond_wait(&worker.changed, &worker.lock);
+    worker.request->status = serve(worker.request);
+    worker.request = NULL;
+    pthread_cond_broadcast(&worker.changed);
+  }
+  return unused;
+}
+
+static Status start_thread(void) {
+  pthread_attr_t attributes;
+  pthread_t thread;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  int error = pthread_create(&thread, &attributes, work, NULL);
+  pthread_attr_destroy(&attributes);
+  if (error) return fail(STATUS_PLATFORM, "cannot start a thread for MLX: %s", strerror(error));
+  worker.process = getpid();
+  return OK;
+}
+
+Status mlx_run(MlxBuild build, size_t cache_limit, Status (*job)(const MlxBridge *mlx, void *context), void *context) {
+  if (worker.process && worker.process != getpid())
+    return fail(STATUS_PLATFORM, "MLX does not survive a fork: start worker processes with 'spawn'");
+  Request request = {build, cache_limit, job, context, OK};
+  pthread_mutex_lock(&worker.turn);
+  if (!worker.process) request.status = start_thread();
+  if (!request.status) {
+    pthread_mutex_lock(&worker.lock);
+    worker.request = &request;
+    pthread_cond_broadcast(&worker.changed);
+    while (worker.request) pthread_cond_wait(&worker.changed, &worker.lock);
+    pthread_mutex_unlock(&worker.lock);
+  }
+  pthread_mutex_unlock(&worker.turn);
+  return request.status;
+}

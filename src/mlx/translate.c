@@ -1,0 +1,175 @@
+// One IR node as MLX operations, with the sizes of the run.
+#include "mlx/player.h"
+
+bool mlx_keeps(const Node *node, int device) {
+  (void)device;
+  switch (node->op) {
+    case OP_MATMUL:
+    case OP_SOFTMAX: return dtype_is_float(node->dtype);
+    case OP_CONV:
+      return dtype_accumulator(node->dtype) == F32 && (ir_rank(node) < 5 || node->attrs.conv.groups == 1);
+    default: return false;
+  }
+}
+
+static int64_t eval(Player *p, const Sym *sym) { return sym_eval(sym, p->run->bindings); }
+static void push(MlxInts *ints, int64_t value) { ints->items[ints->count++] = value; }
+
+static MlxArray *op1(Player *p, int op, MlxArray *a) { return player_call(p, (MlxCall){op, .count = 1, .in = &a}); }
+
+static MlxArray *op2(Player *p, int op, MlxArray *a, MlxArray *b) {
+  return player_call(p, (MlxCall){op, .count = 2, .in = (MlxArray *[]){a, b}});
+}
+
+static MlxArray *where(Player *p, MlxArray *condition, MlxArray *a, MlxArray *b) {
+  return player_call(p, (MlxCall){OP_SELECT, .count = 3, .in = (MlxArray *[]){condition, a, b}});
+}
+
+static MlxArray *cast(Player *p, MlxArray *x, DType dtype) {
+  return player_call(p, (MlxCall){OP_CAST, .count = 1, .in = &x, .dtype = dtype});
+}
+
+static MlxArray *leaf(Player *p, const Node *node) {
+  void **known = map_slot(&p->arena, &p->leaves, &node->id, sizeof node->id);
+  if (*known) return *known;
+  MlxInts shape = player_shape(p, node);
+  MlxArray **array = player_own(p, &p->held);
+  if (node->op == OP_CONST) {
+    arena_check(&p->arena, mlx_status(p->mlx->wrap(node->attrs.constant.data->device, node->dtype, &shape, array)));
+  } else {
+    int64_t count = shape_count_now(&node->shape);
+    void *elements = arena_alloc(&p->arena, count, dtype_size(node->dtype));
+    for (int64_t i = 0; i < count; i++) scalar_store(elements, node->dtype, i, eval(p, node->elements[i]));
+    arena_check(&p->arena, mlx_status(p->mlx->literal(elements, node->dtype, &shape, array)));
+  }
+  return *known = *array;
+}
+
+// MLX rounds down, and dividing by 0, or the lowest integer by -1, can kill the process.
+static MlxArray *divide_integers(Player *p, const Node *node, MlxArray *a, MlxArray *b) {
+  MlxArray *zero = player_number(p, node->dtype, 0), *special = op2(p, OP_EQ, b, zero);
+  bool is_signed = dtype_is_signed(node->dtype);
+  if (is_signed) special = op2(p, OP_OR, special, op2(p, OP_EQ, b, player_number(p, node->dtype, -1)));
+  MlxArray *safe = where(p, special, player_number(p, node->dtype, 1), b);
+  MlxArray *rest = op2(p, MLX_REMAINDER, a, safe);
+  if (is_signed) {
+    MlxArray *signs_differ = op2(p, OP_LT, op2(p, OP_XOR, a, safe), zero);
+    rest = where(p, op2(p, OP_AND, signs_differ, cast(p, rest, BOOL)), op2(p, OP_SUB, rest, safe), rest);
+  }
+  if (node->op == OP_REM) return rest;
+  return where(p, special, op2(p, OP_MUL, a, b), op2(p, MLX_FLOOR_DIVIDE, op2(p, OP_SUB, a, rest), safe));
+}
+
+static MlxArray *float_remainder(Player *p, const Node *node, MlxArray *a, MlxArray *b) {
+  MlxArray *rest = op2(p, MLX_REMAINDER, op1(p, OP_ABS, a), op1(p, OP_ABS, b));
+  return where(p, op2(p, OP_LT, a, player_number(p, node->dtype, 0)), op1(p, OP_NEG, rest), rest);
+}
+
+static MlxArray *largest(Player *p, MlxArray *x) {
+  x = player_call(p, (MlxCall){OP_RESHAPE, .count = 1, .in = &x, .shape = {1, {-1}}});
+  x = player_call(p, (MlxCall){OP_REDUCE, .count = 1, .in = &x, .dtype = I64, .axes = {1, {0}}, .combine = OP_MAX});
+  return player_alias(p, &p->held, x);
+}
+
+static MlxArray *check(Player *p, const Node *node, MlxArray *x, MlxArray *ok) {
+  MlxArray *offenders = where(p, ok, player_number(p, node->dtype, scalar_lowest(node->dtype)), x);
+  VEC_PUSH(&p->arena, p->checks, {node, largest(p, op1(p, OP_NOT, ok)), largest(p, offenders)});
+  return where(p, ok, x, player_number(p, node->dtype, node->attrs.check.harmless));
+}
+
+static void set_slice(Player *p, const Node *node, MlxCall *call) {
+  MlxInts source = player_shape(p, node->in[0]);
+  for (int i = 0; i < ir_rank(node); i++) {
+    int64_t start = eval(p, node->attrs.slice.start[i]), step = node->attrs.slice.step[i];
+    if (call->shape.items[i] == 1) step = 1;
+    int64_t stop = start + step * (call->shape.items[i] - 1) + (step > 0 ? 1 : -1);
+    push(&call->low, start);
+    push(&call->high, stop < 0 ? stop - source.items[i] : stop);  // -1 would count from the end
+    push(&call->steps, step);
+  }
+}
+
+static void set_windows(Player *p, const Node *node, MlxCall *call) {
+  MlxInts source = player_shape(p, node->in[0]);
+  int64_t stride = 1;
+  int next = call->steps.count = ir_rank(node);
+  for (int i = source.count - 1; i >= 0; stride *= source.items[i--]) {
+    bool is_split = i == node->attrs.windows.axis;
+    if (is_split) call->steps.items[--next] = stride * eval(p, node->attrs.windows.dilation);
+    call->steps.items[--next] = stride * (is_split ? eval(p, node->attrs.windows.stride) : 1);
+  }
+}
+
+static void set_pad(Player *p, const Node *node, MlxCall *call) {
+  MlxInts source = player_shape(p, node->in[0]);
+  for (int i = 0; i < source.count; i++) {
+    push(&call->axes, i);
+    push(&call->low, eval(p, node->attrs.pad.before[i]));
+    push(&call->high, call->shape.items[i] - source.items[i] - call->low.items[i]);
+  }
+}
+
+static MlxArray *convolve(Player *p, const Node *node, MlxCall call) {
+  MlxInts source = player_shape(p, node->in[0]), taps = player_shape(p, node->in[1]);
+  call.groups = node->attrs.conv.groups;
+  for (int i = 0; i < ir_rank(node) - 2; i++) {
+    push(&call.steps, node->attrs.conv.stride[i]);
+    push(&call.dilations, node->attrs.conv.dilation[i]);
+    push(&call.low, eval(p, node->attrs.conv.before[i]));
+    int64_t span = (call.shape.items[i + 1] - 1) * call.steps.items[i] + (taps.items[i + 1] - 1) * call.dilations.items[i] + 1;
+    push(&call.high, max64(span - call.low.items[i] - source.items[i + 1], 0));
+  }
+  // Negative padding at the end leaves surplus outputs.
+  MlxArray *whole = player_call(p, call);
+  MlxCall crop = {OP_SLICE, .count = 1, .in = &whole, .low.count = call.shape.count, .high = call.shape};
+  while (crop.steps.count < call.shape.count) push(&crop.steps, 1);
+  return player_call(p, crop);
+}
+
+static void set_attributes(Player *p, const Node *node, MlxCall *call) {
+  const Attrs *attrs = &node->attrs;
+  switch (node->op) {
+    case OP_SLICE: set_slice(p, node, call); break;
+    case OP_WINDOWS: set_windows(p, node, call); break;
+    case OP_PAD: set_pad(p, node, call); break;
+    case OP_CONCAT: call->axis = attrs->concat.axis; break;
+    case OP_GATHER: call->axis = attrs->gather.axis; break;
+    case OP_ARGSORT: call->axis = attrs->argsort.axis; break;
+    case OP_SCATTER: call->combine = attrs->scatter.combine; break;
+    case OP_ARGMAX: call->axis = attrs->argmax.axis, call->reverse = attrs->argmax.smallest; break;
+    case OP_TRANSPOSE:
+      for (int i = 0; i < ir_rank(node); i++) push(&call->axes, attrs->transpose.perm[i]);
+      break;
+    case OP_REDUCE:
+      call->combine = attrs->reduce.combine;
+      for (int i = 0; i < ir_rank(node); i++)
+        if (attrs->reduce.axes >> i & 1) push(&call->axes, i);
+      break;
+    case OP_CUMULATE:
+      call->combine = attrs->cumulate.combine, call->axis = attrs->cumulate.axis;
+      call->reverse = attrs->cumulate.reverse, call->exclusive = attrs->cumulate.exclusive;
+      break;
+    default: break;
+  }
+}
+
+// MLX sums half precision in half precision, and on the CPU has BLAS for float32 alone.
+static bool is_widened(const Player *p, const Node *node) {
+  bool is_product = node->op == OP_MATMUL || node->op == OP_CONV;
+  return dtype_is_half(node->dtype) && (node->op == OP_REDUCE || (is_product && p->run->device == MLX_CPU));
+}
+
+MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
+  if (node->op == OP_CONST || node->op == OP_HOST) return leaf(p, node);
+  if (node->op == OP_CHECK) return check(p, node, in[0], in[1]);
+  if ((node->op == OP_DIV || node->op == OP_REM) && !dtype_is_float(node->dtype)) return divide_integers(p, node, in[0], in[1]);
+  if (node->op == OP_REM) return float_remainder(p, node, in[0], in[1]);
+  MlxCall call = {node->op, .count = node->count, .in = in, .dtype = node->dtype, .shape = player_shape(p, node)};
+  MlxArray *widened[2];
+  if (is_widened(p, node)) {
+    for (int i = 0; i < node->count; i++) widened[i] = cast(p, in[i], F32);
+    call.in = widened;
+  }
+  set_attributes(p, node, &call);
+  return node->op == OP_CONV ? convolve(p, node, call) : player_call(p, call);
+}

@@ -1,0 +1,57 @@
+// Taking tensors apart and joining them.
+#include "onnx/registry.h"
+
+static Sym *clamp_bound(Graph *g, Sym *bound, Sym *size, Sym *lowest, Sym *highest) {
+  if (guard_negative(g, bound)) bound = sym_add(g, sym_max(g, bound, sym_int(g, -(int64_t)MAX_DIMENSION - 1)), size);
+  return sym_min(g, sym_max(g, bound, lowest), highest);
+}
+
+static Node *slice_axis(Graph *g, Node *x, int64_t axis, Sym *start, Sym *end, int64_t step) {
+  Sym *size = ir_dim(g, x, axis), *zero = sym_int(g, 0);
+  if (!step) ir_fail(g, "a step is 0");
+  if (sym_is(size, 0)) return x;
+  step = max64(min64(step, MAX_DIMENSION), -MAX_DIMENSION);
+  Sym *highest = step > 0 ? size : sym_plus(g, size, -1);
+  start = clamp_bound(g, start, size, zero, highest);
+  end = clamp_bound(g, end, size, step > 0 ? zero : sym_int(g, -1), highest);
+  Sym *span = sym_max(g, step > 0 ? sym_sub(g, end, start) : sym_sub(g, start, end), zero);
+  return ir_slice(g, x, axis, start, sym_ceil_div(g, span, sym_int(g, step > 0 ? step : -step)), step);
+}
+
+static Syms bounds_operand(Lowering *l, Ints attribute, int index) {
+  if (has_input(l, index)) return read_syms(l, input(l, index));
+  Syms bounds = {attribute.count, NEW(l->g->arena, Sym *, attribute.count)};
+  for (int i = 0; i < bounds.count; i++) bounds.items[i] = sym_int(l->g, attribute.items[i]);
+  return bounds;
+}
+
+static void lower_slice(Lowering *l) {
+  Ints old_starts = attr_ints(l, "starts"), old_ends = attr_ints(l, "ends"), axes = attr_ints(l, "axes");
+  claim(l);
+  Node *x = input(l, 0);
+  Syms starts = bounds_operand(l, old_starts, 1), ends = bounds_operand(l, old_ends, 2);
+  axes = axes_operand(l, axes, 3);
+  Ints steps = axes_operand(l, (Ints){0}, 4);
+  if (ends.count != starts.count || (axes.count && axes.count != starts.count) ||
+      (steps.count && steps.count != starts.count))
+    ir_fail(l->g, "starts, ends, axes and steps differ in length");
+  axes_set(l->g, axes, ir_rank(x));
+  for (int i = 0; i < starts.count; i++)
+    x = slice_axis(l->g, x, axes.count ? axes.items[i] : i, starts.items[i], ends.items[i],
+                   steps.count ? steps.items[i] : 1);
+  output(l, 0, x);
+}
+
+static void lower_concat(Lowering *l) {
+  int64_t axis = attr_int(l, "axis", 1);
+  claim(l);
+  Node **parts = NEW(l->g->arena, Node *, input_count(l));
+  for (int i = 0; i < input_count(l); i++) parts[i] = input(l, i);
+  output(l, 0, ir_concat(l->g, parts, input_count(l), axis));
+}
+
+const OnnxOp slice_ops[] = {
+    {"", "Slice", 1, OPSET_REVIEWED, 5, lower_slice, .flags = TAKES_STORAGE},
+    {"", "Concat", 1, OPSET_REVIEWED, ANY_COUNT, lower_concat, .flags = TAKES_STORAGE},
+    {0},
+};

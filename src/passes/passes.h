@@ -1,0 +1,22 @@
+// The passes between tracing and a back end. Each replaces the results of a region.
+#pragma once
+
+#include "ir/graph.h"
+
+// Finds the fused nodes in what exporters spell out.
+void pass_fuse(Graph *g, Region *region);
+void fuse_norms(Graph *g, Region *region);
+void fuse_attention(Graph *g, Region *region);
+void fuse_linears(Graph *g, Region *region);
+
+// Computes `values`, which depend on constants alone, and sets `out_constants`. `keys` identify
+// the values across the plans of a session.
+typedef void ComputeConstants(void *context, NodeList values, const uint64_t *keys,
+                              Constant **out_constants);
+
+// Replaces what depends on weights alone, and is no larger than they are, by its value.
+void pass_hoist(Graph *g, Region *region, ComputeConstants *compute, void *context);
+
+// Decomposes each node that has a decomposition and that `keeps` does not want.
+void pass_decompose(Graph *g, Region *region, bool (*keeps)(const void *context, Graph *g, Node *node),
+                    const void *context);

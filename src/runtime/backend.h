@@ -1,0 +1,55 @@
+// What the runtime asks of a back end. Each session has its own Backend, used from many threads.
+#pragma once
+
+#include "base/log.h"
+#include "base/options.h"
+#include "ir/graph.h"
+
+typedef struct Backend Backend;
+// All that one run at a time needs on the device: a stream, an arena, staging, recorded graphs.
+typedef struct DeviceFrame DeviceFrame;
+typedef struct Executable Executable;
+
+// The dense elements of one tensor.
+typedef struct Memory {
+  void *data;
+  size_t bytes;
+  bool on_device;
+} Memory;
+
+typedef struct Call {
+  Bindings *bindings;
+  const Memory *args, *results;  // as the region lists them; results overlap nothing
+} Call;
+
+typedef struct BackendMethods {
+  void (*destroy)(Backend *backend);
+
+  // Whether it has a kernel for a node that could also be decomposed. It may record guards.
+  bool (*keeps)(const void *backend, Graph *g, Node *node);
+  // Raises on the graph's arena. The executable refers to the graph, and only reads it afterwards.
+  Executable *(*compile)(Backend *backend, Graph *g, const Region *region);
+  void (*describe)(const Executable *executable, Text *text);  // optional
+  void (*release_executable)(Executable *executable);          // optional
+
+  // Memory that lasts: weights and tables.
+  Status (*weight_create)(Backend *backend, size_t bytes, void **out_device);
+  Status (*weight_write)(Backend *backend, void *device, const void *host, size_t bytes);
+  void (*weight_destroy)(Backend *backend, void *device, size_t bytes);
+
+  Status (*frame_create)(Backend *backend, DeviceFrame **out_frame);
+  void (*frame_destroy)(DeviceFrame *frame);
+  // The calls on one frame take effect in order. Host memory is done with when a call returns.
+  Status (*allocate)(DeviceFrame *frame, size_t bytes, void **out_device);
+  void (*deallocate)(DeviceFrame *frame, void *device, size_t bytes);
+  Status (*copy)(DeviceFrame *frame, void *to_device, Memory from);
+  Status (*run)(DeviceFrame *frame, const Executable *executable, const Call *call);
+  // Waits for all work. It, or an earlier `run`, reports a check that has failed.
+  Status (*finish)(DeviceFrame *frame);
+} BackendMethods;
+
+struct Backend {
+  const BackendMethods *methods;
+  Options options;
+  Logger logger;
+};

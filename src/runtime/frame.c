@@ -1,0 +1,145 @@
+#include "runtime/frame.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+Status frame_create(Backend *backend, int slot_count, Frame **out_frame) {
+  Frame *frame = calloc(1, sizeof *frame);
+  if (!frame) return out_of_memory();
+  frame->device.methods = backend->methods;
+  frame->slots = calloc(slot_count, sizeof *frame->slots);
+  frame->filled = calloc(slot_count, sizeof *frame->filled);
+  frame->is_filled = calloc(slot_count, sizeof *frame->is_filled);
+  Status status = frame->slots && frame->filled && frame->is_filled
+                      ? backend->methods->frame_create(backend, &frame->device.frame)
+                      : out_of_memory();
+  if (status) frame_destroy(frame);
+  *out_frame = status ? NULL : frame;
+  return status;
+}
+
+void frame_destroy(Frame *frame) {
+  if (frame->device.frame) frame->device.methods->frame_destroy(frame->device.frame);
+  bindings_deinit(&frame->bindings);
+  free(frame->slots);
+  free(frame->filled);
+  free(frame->is_filled);
+  free(frame->memories);
+  free((void *)frame->results);
+  free(frame);
+}
+
+Slot *frame_slot(Frame *frame, int slot) {
+  if (!frame->is_filled[slot]) frame->filled[frame->filled_count++] = slot;
+  frame->is_filled[slot] = true;
+  return &frame->slots[slot];
+}
+
+void frame_clear(Frame *frame) {
+  while (frame->filled_count) {
+    int slot = frame->filled[--frame->filled_count];
+    slot_clear(&frame->device, &frame->slots[slot]);
+    frame->is_filled[slot] = false;
+  }
+}
+
+static Status reserve(Frame *frame, int count) {
+  if (count < frame->capacity) return OK;
+  free(frame->memories);
+  free((void *)frame->results);
+  frame->memories = calloc(count + 1, sizeof *frame->memories);
+  frame->results = (Tensor **)calloc(count + 1, sizeof(Tensor *));
+  frame->capacity = frame->memories && frame->results ? count + 1 : 0;
+  return frame->capacity ? OK : out_of_memory();
+}
+
+static Tensor *input_tensor(const Frame *frame, const Plan *plan, int index) {
+  const PlanTensor *input = &plan->tensors.items[index];
+  return frame->slots[input->slot].items[input->item];
+}
+
+static Status create_result(Frame *frame, const Plan *plan, const PlanResult *result, const ProgramIo *io,
+                            Tensor **out_tensor) {
+  if (result->source == FROM_INPUT) {
+    (*out_tensor = input_tensor(frame, plan, result->index))->references++;
+    return OK;
+  }
+  int64_t dims[MAX_RANK];
+  shape_eval(&result->shape, &frame->bindings, dims);
+  TRY(tensor_create(result->dtype, result->shape.rank, dims, out_tensor));
+  Tensor *tensor = *out_tensor;
+  tensor->hints = result->hints;
+  TRY(result->output >= 0 ? io->output(io->context, result->output, dims, tensor->rank, &tensor->memory.data)
+                          : tensor_allocate(&frame->device, tensor, result->source == FROM_DEVICE && !result->to_host));
+  const Node *node = result->node;
+  for (int64_t i = 0; result->source == FROM_HOST && i < shape_count_now(&node->shape); i++)
+    scalar_store(tensor->memory.data, node->dtype, i, sym_eval(node->elements[i], &frame->bindings));
+  return OK;
+}
+
+static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
+  Memory *args = frame->memories, *results = args + plan->arg_tensors.count;
+  for (int i = 0; i < plan->arg_tensors.count; i++) args[i] = input_tensor(frame, plan, plan->arg_tensors.items[i])->memory;
+  for (int i = 0; i < plan->results.count; i++) {
+    const PlanResult *result = &plan->results.items[i];
+    TRY(create_result(frame, plan, result, io, &frame->results[i]));
+    if (result->source == FROM_DEVICE) results[result->index] = frame->results[i]->memory;
+  }
+  if (!plan->executable) return OK;
+  return frame->device.methods->run(frame->device.frame, plan->executable, &(Call){&frame->bindings, args, results});
+}
+
+static Status update_slots(Frame *frame, const Plan *plan) {
+  FOR_EACH(slot, plan->finished) slot_clear(&frame->device, &frame->slots[*slot]);
+  FOR_EACH(output, plan->outputs) {
+    Slot *slot = frame_slot(frame, output->slot);
+    if (output->stack) {
+      TRY(annotate(slot_append(&frame->device, slot, frame->results[output->results[0]]), "%s", output->stack));
+      continue;
+    }
+    TRY(slot_reset(&frame->device, slot, output->kind, output->count));
+    for (int i = 0; i < output->count; i++) (slot->items[i] = frame->results[output->results[i]])->references++;
+  }
+  return OK;
+}
+
+// Takes over the data of `made`.
+static Status adopt(Frame *frame, int slot_number, HostTensor *made) {
+  Slot *slot = frame_slot(frame, slot_number);
+  TRY(slot_reset(&frame->device, slot, VALUE_TENSOR, 1));
+  TRY(tensor_create(made->dtype, made->rank, made->dims, &slot->single));
+  Tensor *tensor = slot->single;
+  for (int i = 0; i < made->rank; i++) tensor->hints.dims[i] = UINT32_MAX;
+  tensor->memory.data = made->data;
+  tensor->capacity = tensor->memory.bytes + 1;
+  made->data = NULL;
+  return OK;
+}
+
+static Status call_host(Frame *frame, const HostCall *call, int end_slot) {
+  HostTensor inputs[MAX_SAVED], outputs[MAX_SAVED] = {0};
+  int first_output = end_slot - call->outputs;
+  for (int i = 0; i < call->inputs; i++) {
+    const Tensor *tensor = frame->slots[first_output - call->inputs + i].items[0];
+    inputs[i] = (HostTensor){.dtype = tensor->dtype, .rank = tensor->rank, .data = tensor->memory.data};
+    memcpy(inputs[i].dims, tensor->dims, sizeof tensor->dims);
+  }
+  Status status = call->function(call->settings, inputs, outputs);
+  for (int i = 0; i < call->outputs; i++) {
+    if (!status) status = adopt(frame, first_output + i, &outputs[i]);
+    free(outputs[i].data);
+  }
+  return status;
+}
+
+Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const ProgramIo *io) {
+  TRY(reserve(frame, plan->arg_tensors.count + plan->results.count));
+  Status status = compute_results(frame, plan, io);
+  if (!status) status = update_slots(frame, plan);
+  for (int i = 0; i < plan->results.count; i++) {
+    tensor_release(&frame->device, frame->results[i]);
+    frame->results[i] = NULL;
+  }
+  if (status || !plan->host_call.function) return status;
+  return annotate(call_host(frame, &plan->host_call, code->saved_slot + plan->next.saved), "%s", plan->host_call_label);
+}

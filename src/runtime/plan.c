@@ -1,0 +1,205 @@
+// From a traced segment to one that the back end can run.
+#include "runtime/plan.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/counters.h"
+#include "passes/passes.h"
+
+// A constant that was computed from weights. It lasts while some plan uses it.
+typedef struct Derived {
+  Constant data;
+  int references;
+  struct Derived *next;
+} Derived;
+
+typedef struct {
+  Plan *plan;
+  PlanContext *context;
+  const Slot *slots;
+  const Device *device;
+} Compilation;
+
+static void upload_tables(Plan *plan, Backend *backend, const Region *region) {
+  NodeList order = region_order(&plan->graph, region);
+  FOR_EACH(node, order) {
+    if (node_region(*node)) upload_tables(plan, backend, node_region(*node));
+    Constant *table = (*node)->op == OP_CONST ? (*node)->attrs.constant.data : NULL;
+    if (!table || table->device) continue;
+    VEC_PUSH(&plan->arena, plan->tables, table);
+    arena_check(&plan->arena, backend->methods->weight_create(backend, table->bytes, &table->device));
+    arena_check(&plan->arena, backend->methods->weight_write(backend, table->device, table->host, table->bytes));
+  }
+}
+
+static void prepare(Plan *plan, Backend *backend, Region *region) {
+  pass_decompose(&plan->graph, region, backend->methods->keeps, backend);
+  upload_tables(plan, backend, region);
+}
+
+static void release_executable(const Backend *backend, Executable *executable) {
+  if (executable && backend->methods->release_executable) backend->methods->release_executable(executable);
+}
+
+static Derived *share_derived(const Compilation *c, uint64_t key, size_t bytes) {
+  Plan *plan = c->plan;
+  VEC_PUSH(&plan->arena, plan->derived, NULL);
+  Derived *derived = c->context->derived;
+  while (derived && derived->data.key != key) derived = derived->next;
+  if (!derived) {
+    if (!(derived = malloc(sizeof *derived))) arena_raise(&plan->arena, out_of_memory());
+    *derived = (Derived){.data = {.key = key, .bytes = bytes}, .next = c->context->derived};
+    c->context->derived = derived;
+  }
+  derived->references++;
+  return plan->derived.items[plan->derived.count - 1] = derived;
+}
+
+static void release_derived(PlanContext *context, Derived *derived) {
+  if (!derived || --derived->references) return;
+  Derived **link = &context->derived;
+  while (*link != derived) link = &(*link)->next;
+  *link = derived->next;
+  if (derived->data.device)
+    context->backend->methods->weight_destroy(context->backend, derived->data.device, derived->data.bytes);
+  free(derived);
+}
+
+static Status run_once(const Compilation *c, const Executable *executable, const Memory *results) {
+  Bindings bindings = {0};
+  Status status = bindings_reset(&bindings, &c->plan->graph.symbols);
+  if (!status) status = c->device->methods->run(c->device->frame, executable, &(Call){&bindings, NULL, results});
+  if (!status) status = c->device->methods->finish(c->device->frame);
+  bindings_deinit(&bindings);
+  return status;
+}
+
+static void compute_constants(void *context, NodeList values, const uint64_t *keys, Constant **out_constants) {
+  const Compilation *c = context;
+  Arena *arena = &c->plan->arena;
+  Backend *backend = c->context->backend;
+  Region region = {0};
+  VEC(Memory) results = {0};
+  for (int i = 0; i < values.count; i++) {
+    Node *value = values.items[i];
+    Derived *derived = share_derived(c, keys[i], dtype_bytes(value->dtype, shape_count_now(&value->shape)));
+    Constant *data = out_constants[i] = &derived->data;
+    if (data->device) continue;
+    arena_check(arena, backend->methods->weight_create(backend, data->bytes, &data->device));
+    VEC_PUSH(arena, region.results, value);
+    VEC_PUSH(arena, results, {data->device, data->bytes, true});
+  }
+  if (!results.count) return;
+  prepare(c->plan, backend, &region);
+  Executable *executable = backend->methods->compile(backend, &c->plan->graph, &region);
+  Status status = run_once(c, executable, results.items);
+  release_executable(backend, executable);
+  arena_check(arena, status);
+}
+
+// The region takes only the tensors that the device reads.
+static void set_arguments(Plan *plan, bool used_only) {
+  Graph *g = &plan->graph;
+  plan->region.args.count = plan->arg_tensors.count = 0;
+  bool *used = NEW(g->arena, bool, g->node_count);
+  NodeList order = region_order(g, &plan->region);
+  FOR_EACH(node, order) used[(*node)->id] = true;
+  for (int i = 0; i < plan->tensors.count; i++) {
+    Node *arg = plan->tensors.items[i].arg;
+    if (!arg || (used_only && !used[arg->id])) continue;
+    VEC_PUSH(g->arena, plan->region.args, arg);
+    VEC_PUSH(g->arena, plan->arg_tensors, i);
+  }
+}
+
+static void write_dump(Plan *plan, const char *path, const Text *text) {
+  FILE *file = fopen(path, "ae");
+  bool written = file && fputs(text->chars, file) >= 0;
+  if (!file || fclose(file) || !written)
+    arena_raise(&plan->arena, fail(STATUS_INVALID, "option dump_ir: cannot write %s: %s", path, strerror(errno)));
+}
+
+static void compile(void *context) {
+  Compilation *c = context;
+  Plan *plan = c->plan;
+  Graph *g = &plan->graph;
+  Backend *backend = c->context->backend;
+  plan_trace(plan, c->context, c->slots);
+  if (!plan->region.results.count) return;
+  set_arguments(plan, false);
+  region_verify(g, &plan->region);
+  // A spelled-out norm needs float32 statistics to be right in half precision, fused or not.
+  (backend->options.enable_compile ? pass_fuse : fuse_norms)(g, &plan->region);
+  const char *dump_path = backend->options.dump_ir;
+  Text dump = {.arena = g->arena};
+  if (*dump_path) {
+    text_add(&dump, "segment at %d, after fusion\n", plan->start.instruction);
+    region_print(g, &plan->region, &dump);
+  }
+  pass_hoist(g, &plan->region, compute_constants, c);
+  prepare(plan, backend, &plan->region);
+  set_arguments(plan, true);
+  plan->executable = backend->methods->compile(backend, g, &plan->region);
+  counters.lowerings++;
+  if (!*dump_path) return;
+  text_add(&dump, "for the back end\n");
+  region_print(g, &plan->region, &dump);
+  if (backend->methods->describe) backend->methods->describe(plan->executable, &dump);
+  write_dump(plan, dump_path, &dump);
+}
+
+Status plan_create(PlanContext *context, Point start, const Slot *slots, const Device *device, Plan **out_plan) {
+  Plan *plan = calloc(1, sizeof *plan);
+  if (!plan) return out_of_memory();
+  plan->graph.arena = &plan->arena;
+  plan->start = start;
+  Status status = arena_try(&plan->arena, compile, &(Compilation){plan, context, slots, device});
+  if (status) plan_destroy(context, plan);
+  *out_plan = status ? NULL : plan;
+  return status;
+}
+
+void plan_destroy(PlanContext *context, Plan *plan) {
+  Backend *backend = context->backend;
+  release_executable(backend, plan->executable);
+  FOR_EACH(table, plan->tables)
+    if ((*table)->device) backend->methods->weight_destroy(backend, (*table)->device, (*table)->bytes);
+  FOR_EACH(derived, plan->derived) release_derived(context, *derived);
+  arena_deinit(&plan->arena);
+  free(plan);
+}
+
+static bool bind(const Sym *sym, int64_t value, bool sets, Bindings *bindings) {
+  const Atom *atom = sym_as_atom(sym);
+  if (!atom) return sym->value == value;
+  int64_t *variable = &bindings->variables[atom->variable];
+  if (sets) *variable = value;
+  return *variable == value;
+}
+
+static bool bind_tensor(const PlanTensor *expected, const Tensor *tensor, Bindings *bindings) {
+  if (tensor->dtype != expected->dtype || tensor->rank != expected->shape.rank) return false;
+  int64_t count = 1;
+  for (int i = 0; i < tensor->rank; i++) {
+    int64_t size = tensor->dims[i];
+    bool sets = expected->binds & axis_bit(i);
+    if ((sets && (size < 1 || size > MAX_DIMENSION)) || !bind(expected->shape.dim[i], size, sets, bindings)) return false;
+    count *= size;
+  }
+  if (!expected->elements) return true;
+  if (tensor->memory.on_device || count != shape_count_now(&expected->shape)) return false;
+  for (int64_t i = 0; i < count; i++)
+    if (!bind(expected->elements[i], scalar_load(tensor->memory.data, tensor->dtype, i), true, bindings)) return false;
+  return true;
+}
+
+bool plan_bind(const Plan *plan, const Slot *slots, Bindings *bindings) {
+  FOR_EACH(input, plan->inputs)
+    if (slots[input->slot].kind != input->kind || slots[input->slot].count != input->count) return false;
+  FOR_EACH(tensor, plan->tensors)
+    if (!bind_tensor(tensor, slots[tensor->slot].items[tensor->item], bindings)) return false;
+  return true;
+}

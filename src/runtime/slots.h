@@ -1,0 +1,47 @@
+// The values of one run, between its segments. They belong to the thread of that run.
+#pragma once
+
+#include "onnx/lowering.h"
+#include "runtime/backend.h"
+
+// What the producer of a tensor knew of it. Hints choose what the next segment's plan treats as
+// constant, and which of its sizes as one; the plan checks all that, so they may be wrong.
+typedef struct Hints {
+  uint32_t dims[MAX_RANK];   // 0 for a constant size; sizes with one tag were one expression
+  bool symbolic;             // it was computed on the host, as sizes are
+  uint64_t constant_elements;  // of a symbolic one, a bit set
+} Hints;
+
+typedef struct Tensor {
+  int references;
+  DType dtype;  // a storage type only for a packed input of the model
+  int rank;
+  int64_t dims[MAX_RANK];
+  Hints hints;
+  Memory memory;
+  size_t capacity;  // of memory that it owns; 0 for borrowed memory
+} Tensor;
+
+typedef struct Slot {
+  ValueKind kind;
+  int count;
+  Tensor **items;
+  Tensor *single;  // `items` points here when there is one
+} Slot;
+
+// Where a run's tensors get their device memory.
+typedef struct Device {
+  const BackendMethods *methods;
+  DeviceFrame *frame;
+} Device;
+
+// With one reference, and no memory yet.
+MUST_USE Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor **out_tensor);
+MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);
+void tensor_release(const Device *device, Tensor *tensor);  // accepts NULL
+
+// Empties the slot, and makes room for `count` tensors, whose references the caller then hands over.
+MUST_USE Status slot_reset(const Device *device, Slot *slot, ValueKind kind, int count);
+void slot_clear(const Device *device, Slot *slot);
+// Appends `row` to the tensor in the slot, along a new leading axis.
+MUST_USE Status slot_append(const Device *device, Slot *slot, const Tensor *row);

@@ -1,0 +1,21 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import harness  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not harness.ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="set ONNXRUNTIME_EP_MLX_DEVICE=gpu to test on a GPU"))
+
+
+@pytest.fixture
+def random(request):
+    """A generator seeded by the test's name."""
+    return harness.seeded(request.node.name)

@@ -1,0 +1,50 @@
+// A stand-in for libcuda.so.1 whose kernels do nothing. With it, a machine without a GPU plans
+// steps and compiles every kernel. stand_in.py makes each function that is not here succeed.
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+
+static int setting(const char *name, int fallback) {
+  const char *text = getenv(name);
+  return text ? (int)strtol(text, NULL, 10) : fallback;
+}
+
+static int give(int *out, int value) {
+  *out = value;
+  return 0;
+}
+
+static int allocate(void **out, size_t bytes) { return (*out = calloc(bytes + 1, 1)) ? 0 : 2; }
+
+static int release(void *memory) {
+  free(memory);
+  return 0;
+}
+
+static int handle(void **out) {
+  *out = (void *)out;
+  return 0;
+}
+
+int cuInit(void) { return setting("STAND_IN_INIT_RESULT", 0); }
+int cuDriverGetVersion(int *out) { return give(out, setting("STAND_IN_VERSION", 13000)); }
+int cuDeviceGetCount(int *out) { return give(out, setting("STAND_IN_GPUS", 1)); }
+int cuDeviceGetName(char *out, int size) { return snprintf(out, size, "Stand-in GPU") < 0; }
+
+int cuDeviceGetAttribute(int *out, int attribute) {
+  int architecture = setting("STAND_IN_ARCHITECTURE", 90);
+  if (attribute == MAJOR || attribute == MINOR) return give(out, attribute == MAJOR ? architecture / 10 : architecture % 10);
+  return give(out, attribute == MULTIPROCESSORS ? 132 : (architecture == 90 ? 227 : 99) * 1024);
+}
+
+int cuMemAlloc_v2(void **out, size_t bytes) { return allocate(out, bytes); }
+int cuMemAllocFromPoolAsync(void **out, size_t bytes) { return allocate(out, bytes); }
+int cuMemHostAlloc(void **out, size_t bytes) { return (*out = aligned_alloc(4096, (bytes + 4095) / 4096 * 4096)) ? 0 : 2; }
+int cuMemFree_v2(void *memory) { return release(memory); }
+int cuMemFreeAsync(void *memory) { return release(memory); }
+int cuMemFreeHost(void *memory) { return release(memory); }
+int cuDevicePrimaryCtxRetain(void **out) { return handle(out); }
+int cuMemPoolCreate(void **out) { return handle(out); }
+int cuModuleGetFunction(void **out) { return handle(out); }
+int cuGraphInstantiateWithFlags(void **out) { return handle(out); }

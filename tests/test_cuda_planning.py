@@ -1,0 +1,49 @@
+"""What of the CUDA back end runs without a GPU: planning, compiling kernels, and their cache."""
+
+import re
+
+import harness
+import layers
+import pytest
+from harness import F16, F32, lowered, model, node, normal
+from stand_in import StandIn
+
+
+@pytest.fixture
+def driver(tmp_path):
+    return StandIn(tmp_path)
+
+
+def print_encoder(dtype=F32, depth=1):
+    random = harness.seeded("encoder")
+    feeds = [layers.tokens(random, 2, 5), layers.tokens(random, 3, 7)]
+    print(lowered(layers.encoder(random, feeds, dtype, layers=depth), feeds[0]))
+
+
+def print_other_kernels():
+    feed = {"x": normal(harness.seeded("others"), 5, 5)}
+    nodes = [node("Softmax", "x", "a"), node("MatMul", "a x", "b"), node("ReduceSum", "b", "y")]
+    print(lowered(model(nodes, [feed]), feed))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_kernels_compile(driver, architecture):
+    code = "from test_cuda_planning import *; print_encoder(F32); print_encoder(F16); print_other_kernels()"
+    steps = re.findall(r"^step (\w+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
+    layer = ["norm_rows", "linear", "map", "attention", "linear", "norm_rows", "linear", "linear", "norm_rows"]
+    assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
+
+
+def test_the_disk_cache_survives_damage_and_trusts_no_one_else(driver):
+    def compiled():
+        code = "from test_cuda_planning import *; print_encoder(depth=0); print(harness.mlx_ep.counters()['kernels_compiled'])"
+        return int(driver.run(code).split()[-1])
+
+    assert [compiled(), compiled()] == [2, 0]
+    folder = driver.folder / "cache/kernels"
+    flipped, cut = folder.iterdir()
+    flipped.write_bytes(flipped.read_bytes()[:-9] + b"damaged!!")
+    cut.write_bytes(cut.read_bytes()[:100])
+    assert [compiled(), compiled()] == [2, 0]
+    folder.chmod(0o777)
+    assert compiled() == 2

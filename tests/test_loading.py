@@ -1,0 +1,83 @@
+"""Registering the library, the Python names, and the choice of device."""
+
+import subprocess
+
+import harness
+import numpy as np
+import onnxruntime as ort
+import pytest
+from harness import DEVICE, model, node, normal, partitions, run_python, session
+
+import onnxruntime_ep_mlx as mlx_ep
+
+CHAIN = [node("Add", "x w", "a"), node("Sigmoid", "a", "s"), node("Mul", "s x", "m"), node("Add", "m w", "y")]
+
+
+def run_chain_by_name():
+    random = harness.seeded("chain")
+    x, w = normal(random, 64, 128), normal(random, 64, 128)
+    proto = model(CHAIN, [{"x": x, "w": w}], opset=24, ir_version=11)
+    ort.register_execution_provider_library("MLXExecutionProvider", mlx_ep.library_path())
+    settings = ort.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    ours = ort.InferenceSession(proto.SerializeToString(), settings, ["MLXExecutionProvider", "CPUExecutionProvider"])
+    (part,) = ours.get_provider_graph_assignment_info()
+    assert (part.ep_name, len(part.get_nodes())) == ("MLXExecutionProvider", 4)
+    for _ in range(3):
+        harness.assert_close(ours.run(None, {"x": x, "w": w})[0], x / (1 + np.exp(-x - w)) + w, 1e-5)
+    return ours
+
+
+def test_plain_registration_runs_one_partition_and_exits_silently():
+    done = run_python("import test_loading; alive = test_loading.run_chain_by_name()", ONNXRUNTIME_EP_MLX_DEVICE=DEVICE)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_library_links_no_runtime_and_exports_only_its_interface():
+    def tool(*command):
+        return subprocess.check_output([*command, mlx_ep.library_path()], text=True).splitlines()
+
+    exported = {line.split()[-1] for line in tool("nm", "-D", "--defined-only")}
+    assert {name for name in exported if not name.startswith("ort_mlx_")} == {"CreateEpFactories", "ReleaseEpFactory"}
+    needed = " ".join(line for line in tool("readelf", "-d") if "NEEDED" in line)
+    assert not any(name in needed for name in ("onnxruntime", "mlx", "cuda", "stdc++"))
+
+
+def test_names():
+    assert mlx_ep.get_ep_names() == [mlx_ep.get_ep_name()] == [mlx_ep.ep_name()] == ["MLXExecutionProvider"]
+    assert mlx_ep.vendor() == "onnxruntime-ep-mlx"
+    assert mlx_ep.register_execution_provider_library() == mlx_ep.register_execution_provider_library()
+    device = next(each for each in ort.get_ep_devices() if each.ep_name == mlx_ep.EP_NAME)
+    assert (device.ep_vendor, device.ep_options["device_id"]) == ("onnxruntime-mlx", "0")
+    assert device.ep_metadata["version"] == mlx_ep.__version__
+
+
+def test_providers_list_runs_the_model(random):
+    feed = {"x": normal(random, 3), "w": normal(random, 3)}
+    proto = model(CHAIN, [feed])
+    counting = harness.Counting()
+    ours = ort.InferenceSession(proto.SerializeToString(), providers=mlx_ep.providers(DEVICE, precision="exact"))
+    harness.assert_close(ours.run(None, feed)[0], harness.reference(proto).run(None, feed)[0])
+    assert counting.lowerings == 1
+    assert mlx_ep.providers("off") == ["CPUExecutionProvider"]
+
+
+def test_off_claims_nothing(random):
+    proto = model(CHAIN, [{"x": normal(random, 3), "w": normal(random, 3)}])
+    assert partitions(session(proto, fallback=True, device="off")) == 0
+
+
+@pytest.mark.skipif(mlx_ep.status("auto").gpu_active, reason="needs a machine without a GPU")
+def test_without_a_gpu(random):
+    proto = model(CHAIN, [{"x": normal(random, 3), "w": normal(random, 3)}])
+    assert partitions(session(proto, fallback=True, device="auto")) == 0
+    assert partitions(session(proto, fallback=False, device="auto")) == 1
+    with pytest.raises(Exception, match="no GPU can be used: .*(NVIDIA|CUDA|cuInit)"):
+        session(proto, device="gpu")
+    assert mlx_ep.status("gpu").warning
+    assert mlx_ep.status("auto").backend == "cpu"
+
+
+def test_missing_runtime_names_the_command():
+    done = run_python("import sys; sys.modules['onnxruntime'] = None\nimport onnxruntime_ep_mlx as m; m.providers()")
+    assert "pip install --upgrade 'onnxruntime>=1.26'" in done.stderr

@@ -1,0 +1,59 @@
+import numpy as np
+import onnxruntime as ort
+import pytest
+from harness import F32, model, node, partitions, session
+
+import onnxruntime_ep_mlx as mlx_ep
+
+FEED = {"x": np.ones(3, F32)}
+MODEL = model([node("Sigmoid", "x", "y")], [FEED])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": " TF32 "},
+        {"precision": ""},
+        {"enable_compile": "Off"},
+        {"enable_compile": True},
+        {"cache_limit_bytes": "512MB"},
+        {"cache_limit_bytes": "1.5 GiB"},
+        {"memory_limit_bytes": 1 << 36},
+    ],
+)
+def test_accepted(options):
+    assert session(MODEL, **options).run(None, FEED)[0] == pytest.approx(0.7310586)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "half"}, 'precision is "half", but must be one of exact, tf32, fp16'),
+        ({"device": "tpu"}, 'device is "tpu".*auto, gpu, cpu, off'),
+        ({"enable_compile": "2"}, "enable_compile.*true, false"),
+        ({"device_id": "-1"}, "device_id.*whole number"),
+        ({"cache_limit_bytes": "5 parsecs"}, "cache_limit_bytes.*512MB"),
+        ({"memory_limit_bytes": "9" * 30}, "memory_limit_bytes"),
+        ({"precison": "tf32"}, 'unknown option "precison"; the options are .*precision'),
+    ],
+)
+def test_refused(options, message):
+    with pytest.raises(Exception, match=message):
+        session(MODEL, **options)
+    assert partitions(session(MODEL)) == 1
+
+
+def test_provider_option_beats_session_entry_beats_variable(monkeypatch):
+    def claimed(entry=None, option=None):
+        settings = ort.SessionOptions()
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if entry:
+            settings.add_session_config_entry("ep.mlx.device", entry)
+        return partitions(mlx_ep.InferenceSession(MODEL.SerializeToString(), settings, device=option))
+
+    mlx_ep.register_execution_provider_library()
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", "cpu")
+    assert [claimed(), claimed("off"), claimed("off", "cpu")] == [1, 0, 1]
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", "fast")
+    with pytest.raises(Exception, match='ONNXRUNTIME_EP_MLX_DEVICE is "fast"'):
+        claimed()

@@ -1,0 +1,56 @@
+"""One session under many threads, and results that the caller keeps."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import layers
+import numpy as np
+import pytest
+from harness import F16, F32, Counting, check, lowered, model, node, normal, session
+
+import onnxruntime_ep_mlx as mlx_ep
+
+
+def test_eight_threads_share_a_session(random):
+    feeds = [layers.tokens(random, 1 + i % 3, 5 + i % 7) for i in range(16)]
+    proto = layers.encoder(random, feeds)
+    alone, shared = session(proto), session(proto)
+    expected = [alone.run(None, feed)[0].tobytes() for feed in feeds]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda feed: shared.run(None, feed)[0].tobytes(), feeds * 20)) == expected * 20
+
+
+def test_a_thousand_results_stay_right_and_outlive_their_session():
+    base = np.arange(80_000, dtype=F32)
+    ours = session(model([node("Add", "x x", "y")], [{"x": base}]))
+    results = [ours.run(None, {"x": base + i})[0] for i in range(1000)]  # more than the pinned pool holds
+    del ours
+    assert mlx_ep.counters()["pinned_bytes"] <= 300 << 20
+    for i, result in enumerate(results):
+        assert np.array_equal(result, 2 * (base + i))
+
+
+def test_a_session_frees_its_memory(random):
+    feeds = [layers.tokens(random, 2, 9)]
+    proto, counting = layers.encoder(random, feeds), Counting()
+    ours = session(proto)
+    ours.run(None, feeds[0])
+    assert counting.device_bytes > 0
+    del ours
+    assert counting.device_bytes <= 0
+
+
+@pytest.mark.parametrize("count", [70_000, 3_000_001, 9_000_000])
+def test_large_transfers(random, count):
+    check([node("Neg", "x", "y"), node("Abs", "x", "z")], [{"x": normal(random, count)}], "y z")
+
+
+@pytest.mark.gpu
+def test_a_kernel_cublaslt_and_mlx_replay_as_one_graph(random):
+    nodes = [node("MatMul", "x w", "p"), node("Less", "p limit", "below"), node("NonZero", "below", "y")]
+    feeds = [{"x": random.integers(-2, 3, (1024, 512)).astype(F16)} for _ in range(4)]
+    constants = {"w": random.integers(-2, 3, (512, 512)).astype(F16), "limit": F16(-120)}
+    first = lowered(model(nodes, feeds, constants=constants), feeds[0]).split("segment at")[1]
+    assert all(f"step {kind} " in first for kind in ("cublaslt", "map", "mlx"))
+    counting = Counting()
+    check(nodes, feeds, constants=constants)
+    assert counting.replays >= 4
