@@ -25,7 +25,11 @@ def profile_row(runner: str, work: Workload, folder: Path, in_order: bool) -> No
     session = score.open_session(model_path(model, folder, 0), provider, options, config)
     staged = "enable_cuda_graph" in options
     bound = staged or work.on_device
-    caller = score.Bound(session, work, feeds[0], score.DEVICES[provider], staged) if bound else score.Plain(session)
+    caller = (
+        score.Bound(session, work, feeds[0], score.DEVICES[provider], staged)
+        if bound
+        else score.Plain(session)
+    )
     for _ in range(5):
         caller.run(feeds[0])
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 def main(output: Path, files: list[Path]) -> None:
     texts = [file.read_bytes() + b"\0" for file in files]
-    arrays = "".join(f"static const char text{i}[] = {{{','.join(map(str, text))}}};\n" for i, text in enumerate(texts))
+    arrays = "".join(
+        f"static const char text{i}[] = {{{','.join(map(str, text))}}};\n" for i, text in enumerate(texts)
+    )
     names = ", ".join(f'"{file.name}"' for file in files)
     pointers = ", ".join(f"text{i}" for i in range(len(files)))
     digest = hashlib.sha256(b"".join(texts)).hexdigest()[:32]

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from onnx import helper, numpy_helper
-
 import onnxruntime_ep_mlx as mlx_ep
+
+from onnx import helper, numpy_helper
 
 DEVICE = os.environ.get("ONNXRUNTIME_EP_MLX_DEVICE", "cpu")
 ON_GPU = DEVICE == "gpu"
@@ -68,7 +68,9 @@ def model(nodes, feeds, outputs="y", constants=None, opset=21, ir_version=10):
     opsets = [helper.make_opsetid("", opset)]
     versions = {MICROSOFT: 1, "ai.onnx.ml": 3}
     opsets += [helper.make_opsetid(*each) for each in versions.items()]
-    return helper.make_model(graph(nodes, inputs, outputs, constants), opset_imports=opsets, ir_version=ir_version)
+    return helper.make_model(
+        graph(nodes, inputs, outputs, constants), opset_imports=opsets, ir_version=ir_version
+    )
 
 
 def _settings(optimize):
@@ -157,5 +159,11 @@ class Counting:
 def run_python(code, **variables):
     """Runs `code` in a new process that can import this module."""
     paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "PYTHONPATH": paths, **{name: str(value) for name, value in variables.items()}}
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600)
+    environment = {
+        **os.environ,
+        "PYTHONPATH": paths,
+        **{name: str(value) for name, value in variables.items()},
+    }
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=600
+    )

@@ -39,9 +39,13 @@ class Builder:
         def split(x, perm):
             return self.op("Transpose", self.op("Reshape", x, ints(0, 0, heads, size)), perm=perm)
 
-        scores = self.op("Div", self.op("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1])), size**0.5)
+        scores = self.op(
+            "Div", self.op("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1])), size**0.5
+        )
         weights = self.op("Softmax", self.op("Add", scores, mask) if mask else scores, axis=3)
-        mixed = self.op("Transpose", self.op("MatMul", weights, split(value, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+        mixed = self.op(
+            "Transpose", self.op("MatMul", weights, split(value, [0, 2, 1, 3])), perm=[0, 2, 1, 3]
+        )
         return self.op("Reshape", mixed, ints(0, 0, heads * size))
 
     def model(self, feeds, result):
@@ -53,7 +57,10 @@ VOCABULARY = 50
 
 def tokens(random, batch, length):
     lengths = random.integers(1, length + 1, (batch, 1))
-    return {"ids": random.integers(0, VOCABULARY, (batch, length)), "mask": (np.arange(length) < lengths).astype(I64)}
+    return {
+        "ids": random.integers(0, VOCABULARY, (batch, length)),
+        "mask": (np.arange(length) < lengths).astype(I64),
+    }
 
 
 def encoder(random, feeds, dtype=F32, heads=2, size=32, layers=1):

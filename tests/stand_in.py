@@ -7,9 +7,8 @@ import subprocess
 from pathlib import Path
 
 import nvidia
-from harness import run_python
-
 import onnxruntime_ep_mlx as mlx_ep
+from harness import run_python
 
 
 class StandIn:
@@ -23,7 +22,9 @@ class StandIn:
         (folder / "mlx/lib/libmlx.so").touch()
         names = set(re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", library.read_bytes()))
         rest = folder / "rest.c"
-        rest.write_text("".join(f"__attribute__((weak)) int {name.decode()}(void) {{ return 0; }}\n" for name in names))
+        rest.write_text(
+            "".join(f"__attribute__((weak)) int {name.decode()}(void) {{ return 0; }}\n" for name in names)
+        )
         source = Path(__file__).with_name("stand_in_driver.c")
         subprocess.run(["cc", "-shared", "-fPIC", source, rest, "-o", folder / "libcuda.so.1"], check=True)
 
@@ -34,6 +35,8 @@ class StandIn:
             "ONNXRUNTIME_EP_MLX_DEVICE": "gpu",
             "ONNXRUNTIME_EP_MLX_CACHE_DIR": self.folder / "cache",
         }
-        done = run_python(f"import sys; sys.path.insert(0, {str(self.folder)!r})\n{code}", **defaults | variables)
+        done = run_python(
+            f"import sys; sys.path.insert(0, {str(self.folder)!r})\n{code}", **defaults | variables
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout

@@ -34,13 +34,16 @@ int cuDeviceGetName(char *out, int size) { return snprintf(out, size, "Stand-in 
 
 int cuDeviceGetAttribute(int *out, int attribute) {
   int architecture = setting("STAND_IN_ARCHITECTURE", 90);
-  if (attribute == MAJOR || attribute == MINOR) return give(out, attribute == MAJOR ? architecture / 10 : architecture % 10);
+  if (attribute == MAJOR || attribute == MINOR)
+    return give(out, attribute == MAJOR ? architecture / 10 : architecture % 10);
   return give(out, attribute == MULTIPROCESSORS ? 132 : (architecture == 90 ? 227 : 99) * 1024);
 }
 
 int cuMemAlloc_v2(void **out, size_t bytes) { return allocate(out, bytes); }
 int cuMemAllocFromPoolAsync(void **out, size_t bytes) { return allocate(out, bytes); }
-int cuMemHostAlloc(void **out, size_t bytes) { return (*out = aligned_alloc(4096, (bytes + 4095) / 4096 * 4096)) ? 0 : 2; }
+int cuMemHostAlloc(void **out, size_t bytes) {
+  return (*out = aligned_alloc(4096, (bytes + 4095) / 4096 * 4096)) ? 0 : 2;
+}
 int cuMemFree_v2(void *memory) { return release(memory); }
 int cuMemFreeAsync(void *memory) { return release(memory); }
 int cuMemFreeHost(void *memory) { return release(memory); }

@@ -5,7 +5,7 @@ import re
 import harness
 import layers
 import pytest
-from harness import F16, F32, lowered, model, node, normal
+from harness import F32, lowered, model, node, normal
 from stand_in import StandIn
 
 
@@ -30,7 +30,17 @@ def print_other_kernels():
 def test_kernels_compile(driver, architecture):
     code = "from test_cuda_planning import *; print_encoder(F32); print_encoder(F16); print_other_kernels()"
     steps = re.findall(r"^step (\w+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
-    layer = ["norm_rows", "linear", "map", "attention", "linear", "norm_rows", "linear", "linear", "norm_rows"]
+    layer = [
+        "norm_rows",
+        "linear",
+        "map",
+        "attention",
+        "linear",
+        "norm_rows",
+        "linear",
+        "linear",
+        "norm_rows",
+    ]
     assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
 
 

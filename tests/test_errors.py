@@ -28,7 +28,9 @@ def test_token_out_of_range(random, token, enable_compile):
     bad = {**good, "ids": good["ids"].copy()}
     bad["ids"][1, 4] = token
     message = rf"\(Gather\): an index is out of range \(found {token}, and the size is 50\)"
-    fails_then_works(layers.encoder(random, [good], layers=0), bad, good, message, enable_compile=enable_compile)
+    fails_then_works(
+        layers.encoder(random, [good], layers=0), bad, good, message, enable_compile=enable_compile
+    )
 
 
 def test_integer_division():
@@ -41,7 +43,9 @@ def test_integer_division():
 @pytest.mark.parametrize("shape", [(5, 5), (-1, -1), (2**62, 4), (-3, -2)])
 def test_bad_reshape(shape):
     good = {"x": np.ones(6, F32), "shape": ints(2, 3)}
-    fails_then_works(model([node("Reshape", "x shape", "y")], [good]), {**good, "shape": ints(*shape)}, good, "Reshape")
+    fails_then_works(
+        model([node("Reshape", "x shape", "y")], [good]), {**good, "shape": ints(*shape)}, good, "Reshape"
+    )
 
 
 def test_a_tensor_larger_than_memory():

@@ -14,8 +14,12 @@ def step(b, x, rank):
         case 0:
             return b.op("Transpose", x, perm=random.permutation(rank).tolist()), rank
         case 1:
-            start, end, stride = [(1, 99, 1), (0, -1, 2), (-1, -99, -1), (4, 99, 1), (-2, 0, -3)][random.integers(5)]
-            return b.op("Slice", b.op("Concat", x, x, x, axis=axis), ints(start), ints(end), ints(axis), ints(stride)), rank
+            start, end, stride = [(1, 99, 1), (0, -1, 2), (-1, -99, -1), (4, 99, 1), (-2, 0, -3)][
+                random.integers(5)
+            ]
+            return b.op(
+                "Slice", b.op("Concat", x, x, x, axis=axis), ints(start), ints(end), ints(axis), ints(stride)
+            ), rank
         case 2:
             return b.op("Concat", x, b.op("Neg", x), axis=axis), rank
         case 3:

@@ -12,7 +12,11 @@ from harness import F16, F32, F64, ON_GPU, check, compare, lowered, model, node,
 def test_golden_ir_of_an_encoder(random):
     """UPDATE_GOLDEN=1 rewrites the expected text."""
     feeds = [layers.tokens(random, 2, 5), layers.tokens(random, 3, 7)]
-    text = lowered(layers.encoder(random, feeds), feeds[0]).split("after fusion\n")[1].split("for the back end\n")[0]
+    text = (
+        lowered(layers.encoder(random, feeds), feeds[0])
+        .split("after fusion\n")[1]
+        .split("for the back end\n")[0]
+    )
     path = Path(__file__).parent / "golden" / "encoder.txt"
     if os.environ.get("UPDATE_GOLDEN"):
         path.write_text(text)
@@ -23,7 +27,12 @@ def test_golden_ir_of_an_encoder(random):
 @pytest.mark.parametrize("dtype", [F32, F16])
 def test_encoder(random, dtype, enable_compile):
     feeds = [layers.tokens(random, *shape) for shape in [(2, 9), (1, 1), (3, 65)]]
-    compare(layers.encoder(random, feeds, dtype, layers=2), feeds, 4e-2 if dtype == F16 else None, enable_compile=enable_compile)
+    compare(
+        layers.encoder(random, feeds, dtype, layers=2),
+        feeds,
+        4e-2 if dtype == F16 else None,
+        enable_compile=enable_compile,
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, F16])
@@ -46,7 +55,11 @@ def test_float32_products_are_as_accurate_as_float32(random, depth):
 def test_products_of_infinities_and_the_largest_floats():
     x = np.zeros((4, 8), F32)
     x[:, 0] = np.inf, np.finfo(F32).max, np.nan, -np.inf
-    check([node("MatMul", "x w", "y")], [{"x": x}], constants={"w": np.tile(np.array([0.5, -1, 0, 0.1], F32), (8, 1))})
+    check(
+        [node("MatMul", "x w", "y")],
+        [{"x": x}],
+        constants={"w": np.tile(np.array([0.5, -1, 0, 0.1], F32), (8, 1))},
+    )
 
 
 @pytest.mark.parametrize("dtype", [F32, F16])
@@ -59,7 +72,10 @@ def test_norm_and_softmax(random, dtype, width):
 
 
 def test_softmax_of_changing_width(random):
-    check([node("Softmax", "x", "y")], [{"x": normal(random, 5, width, scale=9)} for width in (1, 31, 256, 257, 3000)])
+    check(
+        [node("Softmax", "x", "y")],
+        [{"x": normal(random, 5, width, scale=9)} for width in (1, 31, 256, 257, 3000)],
+    )
 
 
 def test_a_spelled_out_norm_does_not_overflow_half_precision(random):

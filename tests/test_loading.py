@@ -5,10 +5,9 @@ import subprocess
 import harness
 import numpy as np
 import onnxruntime as ort
+import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import DEVICE, model, node, normal, partitions, run_python, session
-
-import onnxruntime_ep_mlx as mlx_ep
 
 CHAIN = [node("Add", "x w", "a"), node("Sigmoid", "a", "s"), node("Mul", "s x", "m"), node("Add", "m w", "y")]
 
@@ -20,7 +19,9 @@ def run_chain_by_name():
     ort.register_execution_provider_library("MLXExecutionProvider", mlx_ep.library_path())
     settings = ort.SessionOptions()
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    ours = ort.InferenceSession(proto.SerializeToString(), settings, ["MLXExecutionProvider", "CPUExecutionProvider"])
+    ours = ort.InferenceSession(
+        proto.SerializeToString(), settings, ["MLXExecutionProvider", "CPUExecutionProvider"]
+    )
     (part,) = ours.get_provider_graph_assignment_info()
     assert (part.ep_name, len(part.get_nodes())) == ("MLXExecutionProvider", 4)
     for _ in range(3):
@@ -29,7 +30,9 @@ def run_chain_by_name():
 
 
 def test_plain_registration_runs_one_partition_and_exits_silently():
-    done = run_python("import test_loading; alive = test_loading.run_chain_by_name()", ONNXRUNTIME_EP_MLX_DEVICE=DEVICE)
+    done = run_python(
+        "import test_loading; alive = test_loading.run_chain_by_name()", ONNXRUNTIME_EP_MLX_DEVICE=DEVICE
+    )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -38,7 +41,10 @@ def test_library_links_no_runtime_and_exports_only_its_interface():
         return subprocess.check_output([*command, mlx_ep.library_path()], text=True).splitlines()
 
     exported = {line.split()[-1] for line in tool("nm", "-D", "--defined-only")}
-    assert {name for name in exported if not name.startswith("ort_mlx_")} == {"CreateEpFactories", "ReleaseEpFactory"}
+    assert {name for name in exported if not name.startswith("ort_mlx_")} == {
+        "CreateEpFactories",
+        "ReleaseEpFactory",
+    }
     needed = " ".join(line for line in tool("readelf", "-d") if "NEEDED" in line)
     assert not any(name in needed for name in ("onnxruntime", "mlx", "cuda", "stdc++"))
 
@@ -56,7 +62,9 @@ def test_providers_list_runs_the_model(random):
     feed = {"x": normal(random, 3), "w": normal(random, 3)}
     proto = model(CHAIN, [feed])
     counting = harness.Counting()
-    ours = ort.InferenceSession(proto.SerializeToString(), providers=mlx_ep.providers(DEVICE, precision="exact"))
+    ours = ort.InferenceSession(
+        proto.SerializeToString(), providers=mlx_ep.providers(DEVICE, precision="exact")
+    )
     harness.assert_close(ours.run(None, feed)[0], harness.reference(proto).run(None, feed)[0])
     assert counting.lowerings == 1
     assert mlx_ep.providers("off") == ["CPUExecutionProvider"]
@@ -79,5 +87,7 @@ def test_without_a_gpu(random):
 
 
 def test_missing_runtime_names_the_command():
-    done = run_python("import sys; sys.modules['onnxruntime'] = None\nimport onnxruntime_ep_mlx as m; m.providers()")
+    done = run_python(
+        "import sys; sys.modules['onnxruntime'] = None\nimport onnxruntime_ep_mlx as m; m.providers()"
+    )
     assert "pip install --upgrade 'onnxruntime>=1.26'" in done.stderr

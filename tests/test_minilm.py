@@ -4,7 +4,6 @@ import json
 
 import pytest
 from harness import DEVICE, compare, partitions, run_python
-
 from onnxruntime_ep_mlx.cli import demo
 
 pytestmark = pytest.mark.download
@@ -14,7 +13,14 @@ pytestmark = pytest.mark.download
 def test_real_sentences(enable_compile):
     model, tokenizer = demo.download()
     long = " ".join(demo.SENTENCES)
-    batches = [[demo.QUERY], demo.SENTENCES, ["Hi"], [long, "Short.", long * 2], demo.SENTENCES * 3, [long * 8]]
+    batches = [
+        [demo.QUERY],
+        demo.SENTENCES,
+        ["Hi"],
+        [long, "Short.", long * 2],
+        demo.SENTENCES * 3,
+        [long * 8],
+    ]
     feeds = [demo.encode(tokenizer, texts) for texts in batches]
     assert partitions(compare(model, feeds, 1e-4, optimize=True, enable_compile=enable_compile)) == 1
 

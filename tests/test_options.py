@@ -1,9 +1,8 @@
 import numpy as np
 import onnxruntime as ort
-import pytest
-from harness import F32, model, node, partitions, session
-
 import onnxruntime_ep_mlx as mlx_ep
+import pytest
+from harness import DEVICE, F32, model, node, partitions, session
 
 FEED = {"x": np.ones(3, F32)}
 MODEL = model([node("Sigmoid", "x", "y")], [FEED])
@@ -52,8 +51,8 @@ def test_provider_option_beats_session_entry_beats_variable(monkeypatch):
         return partitions(mlx_ep.InferenceSession(MODEL.SerializeToString(), settings, device=option))
 
     mlx_ep.register_execution_provider_library()
-    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", "cpu")
-    assert [claimed(), claimed("off"), claimed("off", "cpu")] == [1, 0, 1]
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", DEVICE)
+    assert [claimed(), claimed("off"), claimed("off", DEVICE)] == [1, 0, 1]
     monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", "fast")
     with pytest.raises(Exception, match='ONNXRUNTIME_EP_MLX_DEVICE is "fast"'):
         claimed()

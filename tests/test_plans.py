@@ -30,9 +30,18 @@ def test_one_plan_serves_every_target_of_a_reshape(random):
 
 
 def test_float_arithmetic_on_sizes_stays_on_the_host(random):
-    nodes = [node("Shape", "x", "n"), node("Cast", "n", "f", to=1), node("Sqrt", "f", "r"), node("Cast", "r", "end", to=7)]
+    nodes = [
+        node("Shape", "x", "n"),
+        node("Cast", "n", "f", to=1),
+        node("Sqrt", "f", "r"),
+        node("Cast", "r", "end", to=7),
+    ]
     counting = Counting()
-    check([*nodes, node("Slice", "x zero end", "y")], [{"x": normal(random, n)} for n in (9, 17, 100)], constants={"zero": ints(0)})
+    check(
+        [*nodes, node("Slice", "x zero end", "y")],
+        [{"x": normal(random, n)} for n in (9, 17, 100)],
+        constants={"zero": ints(0)},
+    )
     assert counting.lowerings == 1
 
 
@@ -70,5 +79,10 @@ def test_work_on_weights_is_done_once(random):
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, I64])
 def test_folding_agrees_with_the_device(random, dtype):
     a, b = random.integers(-100, 100, (2, 7)).astype(dtype), random.integers(1, 9, 7).astype(dtype)
-    nodes = [node("Mul", "a a", "m"), node("Div", "m b", "d"), node("Sub", "d a", "s"), node("Add", "s x", "y")]
+    nodes = [
+        node("Mul", "a a", "m"),
+        node("Div", "m b", "d"),
+        node("Sub", "d a", "s"),
+        node("Add", "s x", "y"),
+    ]
     check(nodes, [{"x": a}], constants={"a": a, "b": b})

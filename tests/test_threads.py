@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import layers
 import numpy as np
+import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import F16, F32, Counting, check, lowered, model, node, normal, session
-
-import onnxruntime_ep_mlx as mlx_ep
 
 
 def test_eight_threads_share_a_session(random):

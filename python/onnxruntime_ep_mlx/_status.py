@@ -36,7 +36,13 @@ def status(device: str | None = None) -> Status:
     warning = raw.warning.decode(errors="replace")
     if failed:
         raise ValueError(warning)
-    return Status(raw.policy.decode(), raw.backend.decode(), raw.device_name.decode(), bool(raw.gpu_active), warning or None)
+    return Status(
+        raw.policy.decode(),
+        raw.backend.decode(),
+        raw.device_name.decode(),
+        bool(raw.gpu_active),
+        warning or None,
+    )
 
 
 def gpu_active() -> bool:

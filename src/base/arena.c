@@ -47,7 +47,8 @@ void *arena_alloc(Arena *arena, size_t count, size_t size) {
     arena_raise(arena, out_of_memory());
   bytes = align_up(bytes ? bytes : 1, ALIGNMENT);
   if (bytes > arena->left) {
-    size_t room = max64((int64_t)bytes, min64((int64_t)arena->bytes + SMALLEST_BLOCK, LARGEST_BLOCK));
+    size_t room =
+        max64((int64_t)bytes, min64((int64_t)arena->bytes + SMALLEST_BLOCK, LARGEST_BLOCK));
     struct ArenaBlock *block = calloc(1, sizeof *block + room);
     if (!block) arena_raise(arena, out_of_memory());
     block->previous = arena->blocks;

@@ -47,16 +47,17 @@ char *arena_format_va(Arena *arena, const char *format, va_list arguments);
 void *vec_reserve(Arena *arena, void *items, int count, int *capacity, size_t size)
     __attribute__((returns_nonnull));
 
-#define VEC_PUSH(arena, vec, ...)                                                              \
-  do {                                                                                         \
-    __typeof__(*(vec).items) pushed_ = __VA_ARGS__;                                            \
+#define VEC_PUSH(arena, vec, ...)                                                                \
+  do {                                                                                           \
+    __typeof__(*(vec).items) pushed_ = __VA_ARGS__;                                              \
     (vec).items = vec_reserve(arena, (vec).items, (vec).count, &(vec).capacity, sizeof pushed_); \
-    (vec).items[(vec).count++] = pushed_;                                                      \
+    (vec).items[(vec).count++] = pushed_;                                                        \
   } while (0)
 
 // `item` points at each element in turn.
-#define FOR_EACH(item, vec) \
-  for (__typeof__(*(vec).items) *item = (vec).items; (item) && (item) < (vec).items + (vec).count; (item)++)
+#define FOR_EACH(item, vec)                                                                        \
+  for (__typeof__(*(vec).items) *item = (vec).items; (item) && (item) < (vec).items + (vec).count; \
+       (item)++)
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 

@@ -105,7 +105,8 @@ uint64_t scalar_encode(Scalar scalar, DType dtype) {
 Scalar scalar_decode(uint64_t bits, DType dtype) {
   int unused = (64 - dtype_bits(dtype)) % 64;
   if (dtype == BOOL) return (bits & 0xFF) != 0;
-  if (dtype_is_float(dtype) && unused) return scalar_of_double(decode_float(bits, format_of(dtype)));
+  if (dtype_is_float(dtype) && unused)
+    return scalar_of_double(decode_float(bits, format_of(dtype)));
   return dtype_is_signed(dtype) ? (Scalar)(bits << unused) >> unused
                                 : (Scalar)(bits << unused >> unused);
 }

@@ -43,8 +43,8 @@ typedef enum {
 // These accept any number, also one that is no element type.
 const char *dtype_name(DType dtype);
 int dtype_bits(DType dtype);
-DType dtype_carrier(DType dtype);  // the type itself if the IR has it; DTYPE_NONE if we lack it
-bool dtype_is_float(DType dtype);  // F16, BF16, F32, F64
+DType dtype_carrier(DType dtype);     // the type itself if the IR has it; DTYPE_NONE if we lack it
+bool dtype_is_float(DType dtype);     // F16, BF16, F32, F64
 bool dtype_is_signed(DType dtype);    // I8 to I64
 bool dtype_is_unsigned(DType dtype);  // U8 to U64
 

@@ -15,19 +15,36 @@ typedef struct {
   int64_t value;
 } Word;
 
-static const Word devices[] = {
-    {"auto", DEVICE_AUTO},  {"gpu", DEVICE_GPU},      {"cpu", DEVICE_CPU},    {"off", DEVICE_OFF},
-    {"cuda", DEVICE_GPU},   {"metal", DEVICE_GPU},    {"rocm", DEVICE_GPU},   {"webgpu", DEVICE_GPU},
-    {"directml", DEVICE_GPU}, {"coreml", DEVICE_GPU}, {0}};
+static const Word devices[] = {{"auto", DEVICE_AUTO},
+                               {"gpu", DEVICE_GPU},
+                               {"cpu", DEVICE_CPU},
+                               {"off", DEVICE_OFF},
+                               {"cuda", DEVICE_GPU},
+                               {"metal", DEVICE_GPU},
+                               {"rocm", DEVICE_GPU},
+                               {"webgpu", DEVICE_GPU},
+                               {"directml", DEVICE_GPU},
+                               {"coreml", DEVICE_GPU},
+                               {0}};
 static const Word precisions[] = {
     {"exact", PRECISION_EXACT}, {"tf32", PRECISION_TF32}, {"fp16", PRECISION_FP16}, {0}};
-static const Word switches[] = {{"1", 1},  {"0", 0},   {"true", 1}, {"false", 0}, {"on", 1},
+static const Word switches[] = {{"1", 1},   {"0", 0},   {"true", 1}, {"false", 0}, {"on", 1},
                                 {"off", 0}, {"yes", 1}, {"no", 0},   {0}};
-static const Word units[] = {{"", 1},           {"b", 1},           {"kb", 1000},
-                             {"mb", 1000000},   {"gb", 1000000000}, {"tb", 1000000000000},
-                             {"kib", 1 << 10},  {"mib", 1 << 20},   {"gib", 1 << 30},
-                             {"tib", 1LL << 40}, {"k", 1 << 10},    {"m", 1 << 20},
-                             {"g", 1 << 30},    {"t", 1LL << 40},   {0}};
+static const Word units[] = {{"", 1},
+                             {"b", 1},
+                             {"kb", 1000},
+                             {"mb", 1000000},
+                             {"gb", 1000000000},
+                             {"tb", 1000000000000},
+                             {"kib", 1 << 10},
+                             {"mib", 1 << 20},
+                             {"gib", 1 << 30},
+                             {"tib", 1LL << 40},
+                             {"k", 1 << 10},
+                             {"m", 1 << 20},
+                             {"g", 1 << 30},
+                             {"t", 1LL << 40},
+                             {0}};
 
 typedef enum { KIND_WORD, KIND_SWITCH, KIND_NUMBER, KIND_SIZE, KIND_PATH } Kind;
 
@@ -42,14 +59,10 @@ typedef struct {
   { #name, kind, offsetof(Options, name), words }
 
 static const Option known_options[] = {
-    OPTION(device, KIND_WORD, devices),
-    OPTION(device_id, KIND_NUMBER, NULL),
-    OPTION(precision, KIND_WORD, precisions),
-    OPTION(enable_compile, KIND_SWITCH, switches),
-    OPTION(cache_limit_bytes, KIND_SIZE, NULL),
-    OPTION(memory_limit_bytes, KIND_SIZE, NULL),
-    OPTION(verbose, KIND_SWITCH, switches),
-    OPTION(claim_debug, KIND_SWITCH, switches),
+    OPTION(device, KIND_WORD, devices),         OPTION(device_id, KIND_NUMBER, NULL),
+    OPTION(precision, KIND_WORD, precisions),   OPTION(enable_compile, KIND_SWITCH, switches),
+    OPTION(cache_limit_bytes, KIND_SIZE, NULL), OPTION(memory_limit_bytes, KIND_SIZE, NULL),
+    OPTION(verbose, KIND_SWITCH, switches),     OPTION(claim_debug, KIND_SWITCH, switches),
     OPTION(dump_ir, KIND_PATH, NULL),
 };
 
@@ -144,7 +157,8 @@ static void read_option(Parser *p, const Option *option) {
   if (!text) return;
   void *field = (char *)p->options + option->offset;
   if (option->kind == KIND_PATH) {
-    if (snprintf(field, MAX_OPTION_PATH, "%s", text) >= MAX_OPTION_PATH) refuse(p, option, source, text);
+    if (snprintf(field, MAX_OPTION_PATH, "%s", text) >= MAX_OPTION_PATH)
+      refuse(p, option, source, text);
     return;
   }
   int64_t value = parse_value(p, option, source, text);
@@ -181,7 +195,8 @@ static void parse(void *context) {
 Status options_parse(const char *provider, const OptionEntry *entries, size_t count,
                      Options *out_options) {
   *out_options = defaults;
-  Parser parser = {.provider = provider, .entries = entries, .count = count, .options = out_options};
+  Parser parser = {
+      .provider = provider, .entries = entries, .count = count, .options = out_options};
   Status status = arena_try(&parser.arena, parse, &parser);
   arena_deinit(&parser.arena);
   return status;

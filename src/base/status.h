@@ -24,9 +24,9 @@ typedef struct Error {
 typedef const Error *Status;
 
 #define OK ((Status)NULL)
-#define TRY(call)                    \
-  do {                               \
-    Status try_status_ = (call);     \
+#define TRY(call)                        \
+  do {                                   \
+    Status try_status_ = (call);         \
     if (try_status_) return try_status_; \
   } while (0)
 

@@ -17,11 +17,11 @@ typedef struct {
 } StatusWord;
 
 // Runs a statement with the GPU's context current.
-#define WITH_GPU(backend, status, statement)               \
-  do {                                                     \
+#define WITH_GPU(backend, status, statement)                  \
+  do {                                                        \
     if (((status) = gpu_enter((backend)->target.gpu))) break; \
-    statement;                                             \
-    gpu_leave();                                           \
+    statement;                                                \
+    gpu_leave();                                              \
   } while (0)
 
 static CudaBackend *cuda(Backend *backend) { return (CudaBackend *)backend; }
@@ -32,9 +32,13 @@ static void destroy(Backend *backend) {
   free(backend);
 }
 
-static bool keeps(const void *backend, Graph *g, Node *node) { return schedule_keeps(&((const CudaBackend *)backend)->target, g, node); }
+static bool keeps(const void *backend, Graph *g, Node *node) {
+  return schedule_keeps(&((const CudaBackend *)backend)->target, g, node);
+}
 
-static void release_executable(Executable *executable) { FOR_EACH(module, executable->modules) module_release(*module); }
+static void release_executable(Executable *executable) {
+  FOR_EACH (module, executable->modules) module_release(*module);
+}
 
 typedef struct {
   const Target *target;
@@ -53,14 +57,18 @@ static void build_executable(void *context) {
 static Executable *compile(Backend *backend, Graph *g, const Region *region) {
   static _Atomic(uint64_t) executables;
   Executable *executable = NEW(g->arena, Executable, 1);
-  *executable = (Executable){++executables, .symbols = &g->symbols, .args = region->args.count, .results = region->results.count};
-  Status status = arena_try(g->arena, build_executable, &(Compilation){&cuda(backend)->target, g, region, executable});
+  *executable = (Executable){++executables, .symbols = &g->symbols, .args = region->args.count,
+                             .results = region->results.count};
+  Status status = arena_try(g->arena, build_executable,
+                            &(Compilation){&cuda(backend)->target, g, region, executable});
   if (status) release_executable(executable);
   arena_check(g->arena, status);
   return executable;
 }
 
-static void describe(const Executable *executable, Text *text) { schedule_print(executable->schedule, 0, text); }
+static void describe(const Executable *executable, Text *text) {
+  schedule_print(executable->schedule, 0, text);
+}
 
 static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
   Status status;
@@ -75,7 +83,8 @@ static Status copy_and_wait(void *to, const void *from, size_t bytes, CUstream s
 
 static Status weight_write(Backend *backend, void *device, const void *host, size_t bytes) {
   Status status;
-  WITH_GPU(cuda(backend), status, status = copy_and_wait(device, host, bytes, CU_STREAM_PER_THREAD));
+  WITH_GPU(cuda(backend), status,
+           status = copy_and_wait(device, host, bytes, CU_STREAM_PER_THREAD));
   return status;
 }
 
@@ -106,7 +115,8 @@ static Status init_frame(DeviceFrame *frame) {
   TRY(CU(cuMemHostAlloc, (void **)&frame->mailbox, sizeof(Mailbox), CU_MEMHOSTALLOC_DEVICEMAP));
   frame->mailbox->failure = (Failure){0};
   TRY(device_allocate(frame->backend, sizeof(StatusWord), &frame->status));
-  return copy_and_wait(frame->status, &(StatusWord){0, &frame->mailbox->failure}, sizeof(StatusWord), frame->stream);
+  return copy_and_wait(frame->status, &(StatusWord){0, &frame->mailbox->failure},
+                       sizeof(StatusWord), frame->stream);
 }
 
 static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
@@ -124,7 +134,9 @@ static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) {
   TRY(device_reserve(frame->backend, bytes));
   CUdeviceptr address = 0;
   Status status;
-  WITH_GPU(frame->backend, status, status = CU(cuMemAllocFromPoolAsync, &address, bytes, frame->backend->target.gpu->pool, frame->stream));
+  WITH_GPU(frame->backend, status,
+           status = CU(cuMemAllocFromPoolAsync, &address, bytes, frame->backend->target.gpu->pool,
+                       frame->stream));
   if (status) counters.device_bytes -= (int64_t)bytes;
   *out_device = device_pointer(address);
   return status;
@@ -141,7 +153,9 @@ static void deallocate(DeviceFrame *frame, void *device, size_t bytes) {
 static Status copy(DeviceFrame *frame, void *to_device, Memory from) {
   Status status;
   frame->busy = true;
-  WITH_GPU(frame->backend, status, status = CU(cuMemcpyAsync, device_address(to_device), device_address(from.data), from.bytes, frame->stream));
+  WITH_GPU(frame->backend, status,
+           status = CU(cuMemcpyAsync, device_address(to_device), device_address(from.data),
+                       from.bytes, frame->stream));
   return status;
 }
 
@@ -158,17 +172,29 @@ static Status finish(DeviceFrame *frame) {
 }
 
 static const BackendMethods methods = {
-    .destroy = destroy, .keeps = keeps, .compile = compile, .describe = describe,
-    .release_executable = release_executable, .weight_create = weight_create, .weight_write = weight_write,
-    .weight_destroy = weight_destroy, .frame_create = frame_create, .frame_destroy = frame_destroy,
-    .allocate = allocate, .deallocate = deallocate, .copy = copy, .run = run, .finish = finish,
+    .destroy = destroy,
+    .keeps = keeps,
+    .compile = compile,
+    .describe = describe,
+    .release_executable = release_executable,
+    .weight_create = weight_create,
+    .weight_write = weight_write,
+    .weight_destroy = weight_destroy,
+    .frame_create = frame_create,
+    .frame_destroy = frame_destroy,
+    .allocate = allocate,
+    .deallocate = deallocate,
+    .copy = copy,
+    .run = run,
+    .finish = finish,
 };
 
 Status cuda_usable_gpus(Gpu **out_gpus, int *out_count) {
   TRY(cuda_gpus(out_gpus, out_count));
   Status status = nvrtc_load();
   // Loading it takes a while and few models need it, so that waits until one does.
-  if (!status && !library_is_beside("../mlx/lib/libmlx.so")) status = fail(STATUS_PLATFORM, "MLX for CUDA is not installed");
+  if (!status && !library_is_beside("../mlx/lib/libmlx.so"))
+    status = fail(STATUS_PLATFORM, "MLX for CUDA is not installed");
   if (status) *out_count = 0;
   return annotate(status, "run `pip install 'onnxruntime-ep-mlx-c[cuda13]'`");
 }
@@ -177,8 +203,11 @@ Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger, Back
   TRY(gpu_open(gpu, (size_t)options->cache_limit_bytes / 4));
   CudaBackend *backend = malloc(sizeof *backend);
   if (!backend) return out_of_memory();
-  *backend = (CudaBackend){{&methods, *options, logger}, {gpu, &backend->base.options}, {.name = "transfer", .threads = TRANSFER_THREADS}};
-  Status status = module_acquire(gpu, "transfer", "#include \"transfer.cu\"\n", 0, &backend->transfer.module);
+  *backend = (CudaBackend){{&methods, *options, logger},
+                           {gpu, &backend->base.options},
+                           {.name = "transfer", .threads = TRANSFER_THREADS}};
+  Status status =
+      module_acquire(gpu, "transfer", "#include \"transfer.cu\"\n", 0, &backend->transfer.module);
   if (!status) status = modules_load(&backend->transfer.module, 1);
   if (status) destroy(&backend->base);
   if (!status) pinned_enable(gpu);

@@ -8,4 +8,5 @@
 // command that mends it.
 MUST_USE Status cuda_usable_gpus(Gpu **out_gpus, int *out_count);
 
-MUST_USE Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger, Backend **out_backend);
+MUST_USE Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger,
+                                    Backend **out_backend);

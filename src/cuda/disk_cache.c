@@ -20,7 +20,9 @@ typedef struct {
   uint64_t key_size, size, checksum;
 } Header;
 
-static bool is_private(const struct stat *info) { return info->st_uid == geteuid() && !(info->st_mode & (S_IWGRP | S_IWOTH)); }
+static bool is_private(const struct stat *info) {
+  return info->st_uid == geteuid() && !(info->st_mode & (S_IWGRP | S_IWOTH));
+}
 
 static const char *variable(const char *name) {
   const char *value = getenv(name);
@@ -28,7 +30,8 @@ static const char *variable(const char *name) {
 }
 
 char *cache_folder(const char *name) {
-  const char *chosen = variable("ONNXRUNTIME_EP_MLX_CACHE_DIR"), *xdg = variable("XDG_CACHE_HOME"), *home = variable("HOME");
+  const char *chosen = variable("ONNXRUNTIME_EP_MLX_CACHE_DIR"), *xdg = variable("XDG_CACHE_HOME"),
+             *home = variable("HOME");
   char *path = NULL;
   int length = chosen ? asprintf(&path, "%s/%s", chosen, name)
                : xdg  ? asprintf(&path, "%s/onnxruntime-ep-mlx/%s", xdg, name)
@@ -48,7 +51,8 @@ char *cache_folder(const char *name) {
 
 static bool entry_path(const char *key, char *out_path) {
   char *folder = cache_folder("kernels");
-  bool fits = folder && snprintf(out_path, PATH_MAX, "%s/%016" PRIx64, folder, hash_bytes(0, key, strlen(key))) < PATH_MAX;
+  bool fits = folder && snprintf(out_path, PATH_MAX, "%s/%016" PRIx64, folder,
+                                 hash_bytes(0, key, strlen(key))) < PATH_MAX;
   free(folder);
   return fits;
 }
@@ -57,12 +61,14 @@ static void *read_entry(FILE *file, const char *key, size_t *out_size) {
   struct stat info;
   Header header;
   size_t key_size = strlen(key);
-  if (fstat(fileno(file), &info) || !is_private(&info) || fread(&header, sizeof header, 1, file) != 1 ||
-      header.key_size != key_size || header.size > MOST_BYTES)
+  if (fstat(fileno(file), &info) || !is_private(&info) ||
+      fread(&header, sizeof header, 1, file) != 1 || header.key_size != key_size ||
+      header.size > MOST_BYTES)
     return NULL;
   char *data = malloc(key_size + header.size);
   if (data && fread(data, key_size, 1, file) == 1 && !memcmp(data, key, key_size) &&
-      fread(data, header.size, 1, file) == 1 && hash_bytes(0, data, header.size) == header.checksum) {
+      fread(data, header.size, 1, file) == 1 &&
+      hash_bytes(0, data, header.size) == header.checksum) {
     futimens(fileno(file), NULL);  // pruning goes by last use
     *out_size = header.size;
     return data;
@@ -120,7 +126,8 @@ void disk_cache_store(const char *key, const void *data, size_t size) {
   FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "wb");
   if (!file) return;
   Header header = {strlen(key), size, hash_bytes(0, data, size)};
-  bool written = fwrite(&header, sizeof header, 1, file) && fwrite(key, header.key_size, 1, file) && fwrite(data, size, 1, file);
+  bool written = fwrite(&header, sizeof header, 1, file) && fwrite(key, header.key_size, 1, file) &&
+                 fwrite(data, size, 1, file);
   if (fclose(file) || !written || rename(partial, path)) unlink(partial);
   *strrchr(path, '/') = '\0';
   if (stores++ % STORES_BETWEEN_PRUNING == 0) prune(path);

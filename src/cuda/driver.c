@@ -26,8 +26,8 @@ Status cuda_status(CUresult result, const char *call) {
   if (result == CUDA_SUCCESS) return OK;
   const char *text = NULL;
   driver.cuGetErrorString(result, &text);
-  return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? STATUS_NO_MEMORY : STATUS_PLATFORM, "%s: %s (CUDA error %d)",
-              call, text ? text : "unknown error", (int)result);
+  return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? STATUS_NO_MEMORY : STATUS_PLATFORM,
+              "%s: %s (CUDA error %d)", call, text ? text : "unknown error", (int)result);
 }
 
 static Status describe(Gpu *gpu) {
@@ -38,8 +38,10 @@ static Status describe(Gpu *gpu) {
   TRY(CU(cuDeviceTotalMem, &gpu->memory_bytes, gpu->device));
   TRY(CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
   TRY(CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+         gpu->device));
+  TRY(CU(cuDeviceGetAttribute, &gpu->shared_bytes,
+         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
   gpu->architecture = 10 * major + minor;
   return OK;
 }
@@ -53,7 +55,8 @@ static Status load_driver(void) {
   TRY(library_bind(library, names, 3, &driver));  // those that every driver has
   TRY(CU(cuDriverGetVersion, &version));
   if (version < OLDEST_DRIVER)
-    return fail(STATUS_PLATFORM, "the NVIDIA driver supports CUDA %d.%d, but 13.0 (driver 580) or later is needed",
+    return fail(STATUS_PLATFORM,
+                "the NVIDIA driver supports CUDA %d.%d, but 13.0 (driver 580) or later is needed",
                 version / 1000, version % 1000 / 10);
   TRY(library_bind(library, names, COUNT_OF(names), &driver));
   return CU(cuInit, 0);
@@ -70,8 +73,8 @@ static Status find_gpus(void) {
     if (gpu.architecture >= OLDEST_ARCHITECTURE) found.gpus[found.count++] = gpu;
   }
   if (found.count) return OK;
-  return fail(STATUS_PLATFORM, "%s has compute capability %d.%d, but 8.0 or later is needed", gpu.name,
-              gpu.architecture / 10, gpu.architecture % 10);
+  return fail(STATUS_PLATFORM, "%s has compute capability %d.%d, but 8.0 or later is needed",
+              gpu.name, gpu.architecture / 10, gpu.architecture % 10);
 }
 
 static void find_once(void) {
@@ -100,7 +103,8 @@ static Status create_pool(Gpu *gpu, cuuint64_t kept_bytes) {
 
 Status gpu_open(Gpu *gpu, size_t pool_bytes) {
   if (found.process != getpid())
-    return fail(STATUS_PLATFORM, "CUDA does not survive a fork: start worker processes with 'spawn'");
+    return fail(STATUS_PLATFORM,
+                "CUDA does not survive a fork: start worker processes with 'spawn'");
   pthread_mutex_lock(&found.lock);
   Status status = gpu->context ? OK : CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device);
   if (!status && !gpu->pool && !(status = gpu_enter(gpu))) {
@@ -121,5 +125,6 @@ void gpu_leave(void) {
 Status cuda_library_open(const char *name, void **out_library) {
   char path[PATH_MAX];
   snprintf(path, sizeof path, "../nvidia/cu13/lib/%s", name);
-  return library_is_beside(path) ? library_open_beside(path, out_library) : library_open(name, out_library);
+  return library_is_beside(path) ? library_open_beside(path, out_library)
+                                 : library_open(name, out_library);
 }

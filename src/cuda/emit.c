@@ -34,7 +34,9 @@ static const char *atom_text(Emitter *e, const Atom *atom) {
   const char *known = map_get(&e->atoms, &atom->id, sizeof atom->id);
   if (known) return known;
   const char *value = index_text(e, atom->a);
-  if (atom->b) value = FORMAT(e, "(%s) %c %s", value, atom->kind == ATOM_DIV ? '/' : '%', index_text(e, atom->b));
+  if (atom->b)
+    value =
+        FORMAT(e, "(%s) %c %s", value, atom->kind == ATOM_DIV ? '/' : '%', index_text(e, atom->b));
   const char *name = declare(e, "Index", value);
   *map_slot(e->g->arena, &e->atoms, &atom->id, sizeof atom->id) = (void *)name;
   return name;
@@ -62,7 +64,8 @@ static const char *index_text(Emitter *e, Sym *index) {
 
 // For an index of the form lanes * group + lane: the group. Else NULL.
 static Sym *lane_group(Emitter *e, Sym *index) {
-  return e->lanes > 1 ? sym_exact_div(e->g, sym_sub(e->g, index, e->lane), sym_int(e->g, e->lanes)) : NULL;
+  return e->lanes > 1 ? sym_exact_div(e->g, sym_sub(e->g, index, e->lane), sym_int(e->g, e->lanes))
+                      : NULL;
 }
 
 // One axis of a node, as it steps through an operand.
@@ -82,7 +85,8 @@ typedef struct {
 static Sym *shift_inside(Emitter *e, const Axis *axis, Sym *coordinate, Position *position) {
   Graph *g = e->g;
   Sym *lanes = sym_int(g, e->lanes), *group = lane_group(e, coordinate);
-  Sym *before = sym_exact_div(g, axis->before, lanes), *inside = sym_exact_div(g, axis->inside, lanes);
+  Sym *before = sym_exact_div(g, axis->before, lanes),
+      *inside = sym_exact_div(g, axis->inside, lanes);
   bool by_group = group && before && inside;
   if (!by_group) group = coordinate, before = axis->before, inside = axis->inside;
   const char *shifted = declare(e, "Index", index_text(e, sym_sub(g, group, before)));
@@ -104,7 +108,9 @@ static Position follow(Emitter *e, const Axis *axes, int count, Sym *index) {
   for (int i = count - 1; i >= 0;) {
     Axis axis = axes[i--];
     if (sym_is(axis.extent, 1) && !axis.inside) continue;
-    for (; i >= 0 && ((sym_is(axes[i].extent, 1) && !axes[i].inside) || continues(g, &axes[i], &axis)); i--)
+    for (; i >= 0 &&
+           ((sym_is(axes[i].extent, 1) && !axes[i].inside) || continues(g, &axes[i], &axis));
+         i--)
       axis.extent = sym_mul(g, axis.extent, axes[i].extent);
     Sym *coordinate = sym_div(g, index, unit);
     if (i >= 0) coordinate = sym_mod(g, coordinate, axis.extent);
@@ -123,7 +129,9 @@ static Position follow(Emitter *e, const Axis *axes, int count, Sym *index) {
 static void aligned_axes(Graph *g, const Node *node, const Node *operand, Axis *out_axes) {
   for (int i = ir_rank(node) - 1, at = ir_rank(operand) - 1; i >= 0; i--, at--) {
     bool is_spread = at < 0 || sym_is(operand->shape.dim[at], 1);
-    out_axes[i] = (Axis){node->shape.dim[i], is_spread ? sym_int(g, 0) : shape_product(g, &operand->shape, at + 1, ir_rank(operand))};
+    out_axes[i] = (Axis){
+        node->shape.dim[i],
+        is_spread ? sym_int(g, 0) : shape_product(g, &operand->shape, at + 1, ir_rank(operand))};
   }
 }
 
@@ -142,7 +150,9 @@ static Sym *operand_index(Emitter *e, const Node *node, const Node *operand, Sym
       int split = (int)node->attrs.windows.axis;
       axes[i].stride = source[i - (i > split)].stride;
       if (i == split || i == split + 1)
-        axes[i].stride = sym_mul(g, axes[i].stride, i == split ? node->attrs.windows.stride : node->attrs.windows.dilation);
+        axes[i].stride =
+            sym_mul(g, axes[i].stride,
+                    i == split ? node->attrs.windows.stride : node->attrs.windows.dilation);
     } else if (node->op == OP_SLICE) {
       int64_t step = node->attrs.slice.step[i];
       Sym *first = node->attrs.slice.start[i];
@@ -160,18 +170,22 @@ static Sym *operand_index(Emitter *e, const Node *node, const Node *operand, Sym
 static const char *emit(Emitter *e, Node *node, Sym *index);
 
 static const char *emit_load(Emitter *e, Node *node, Sym *index) {
-  const char *memory = FORMAT(e, "(const %s *)%s", cuda_type(node->dtype), kernel_word(e->k, buffer_address(e->k->s, buffer_of(e->k->s, node))));
+  const char *memory = FORMAT(e, "(const %s *)%s", cuda_type(node->dtype),
+                              kernel_word(e->k, buffer_address(e->k->s, buffer_of(e->k->s, node))));
   Sym *group = lane_group(e, index);
-  if (group) return FORMAT(e, "widen(load<%d>(%s, %s).lanes[lane])", e->lanes, memory, index_text(e, group));
+  if (group)
+    return FORMAT(e, "widen(load<%d>(%s, %s).lanes[lane])", e->lanes, memory, index_text(e, group));
   return FORMAT(e, "widen((%s)[%s])", memory, index_text(e, index));
 }
 
 // Most numbers are arguments, so that layers which differ only in them share a kernel.
 static const char *number_text(Emitter *e, Sym *number, DType dtype) {
   const char *type = wide_type(dtype);
-  if (!dtype_is_float(dtype) && sym_is_constant(number) && (dtype == I64 || dtype == U64 || (number->value >= -1 && number->value <= 1)))
+  if (!dtype_is_float(dtype) && sym_is_constant(number) &&
+      (dtype == I64 || dtype == U64 || (number->value >= -1 && number->value <= 1)))
     return FORMAT(e, "(%s)%" PRIu64 "ull", type, (uint64_t)number->value);
-  if (dtype_accumulator(dtype) == F32) number = sym_apply(e->g, OP_BITCAST, F32, U32, number, NULL, NULL);
+  if (dtype_accumulator(dtype) == F32)
+    number = sym_apply(e->g, OP_BITCAST, F32, U32, number, NULL, NULL);
   return FORMAT(e, "from_bits<%s>(%s)", type, kernel_word(e->k, number_operand(number)));
 }
 
@@ -180,19 +194,24 @@ static const char *emit_host(Emitter *e, const Node *node, Sym *index) {
   if (sym_is_constant(index)) return number_text(e, node->elements[index->value], node->dtype);
   const char *at = last ? declare(e, "Index", index_text(e, index)) : NULL;
   Text choice = {.arena = e->g->arena};
-  for (int64_t i = 0; i < last; i++) text_add(&choice, "%s == %" PRId64 " ? %s : ", at, i, number_text(e, node->elements[i], node->dtype));
+  for (int64_t i = 0; i < last; i++)
+    text_add(&choice, "%s == %" PRId64 " ? %s : ", at, i,
+             number_text(e, node->elements[i], node->dtype));
   return FORMAT(e, "%s%s", text_chars(&choice), number_text(e, node->elements[last], node->dtype));
 }
 
 // `part` where it lies inside `node`, and `otherwise` elsewhere.
-static const char *emit_part(Emitter *e, const Node *node, Node *part, Sym *const *before, Sym *index, const char *otherwise) {
+static const char *emit_part(Emitter *e, const Node *node, Node *part, Sym *const *before,
+                             Sym *index, const char *otherwise) {
   Axis axes[MAX_RANK];
   aligned_axes(e->g, node, part, axes);
   for (int i = 0; i < ir_rank(node); i++)
-    if (before[i] && !sym_same(node->shape.dim[i], part->shape.dim[i])) axes[i].before = before[i], axes[i].inside = part->shape.dim[i];
+    if (before[i] && !sym_same(node->shape.dim[i], part->shape.dim[i]))
+      axes[i].before = before[i], axes[i].inside = part->shape.dim[i];
   Position position = follow(e, axes, ir_rank(node), index);
   const char *value = emit(e, part, position.index);
-  return otherwise && position.inside ? FORMAT(e, "%s ? %s : %s", position.inside, value, otherwise) : value;
+  return otherwise && position.inside ? FORMAT(e, "%s ? %s : %s", position.inside, value, otherwise)
+                                      : value;
 }
 
 static const char *emit_concat(Emitter *e, const Node *node, Sym *index) {
@@ -211,20 +230,26 @@ static const char *emit_gather(Emitter *e, const Node *node, Sym *index) {
   Graph *g = e->g;
   Node *x = node->in[0], *indices = node->in[1];
   int axis = (int)node->attrs.gather.axis;
-  Sym *zero = sym_int(g, 0), *one = sym_int(g, 1), *rows = ir_dim(g, x, axis), *count = ir_size(g, indices);
-  Sym *outer = shape_product(g, &x->shape, 0, axis), *inner = shape_product(g, &x->shape, axis + 1, ir_rank(x));
+  Sym *zero = sym_int(g, 0), *one = sym_int(g, 1), *rows = ir_dim(g, x, axis),
+      *count = ir_size(g, indices);
+  Sym *outer = shape_product(g, &x->shape, 0, axis),
+      *inner = shape_product(g, &x->shape, axis + 1, ir_rank(x));
   Sym *which = follow(e, (Axis[]){{outer, zero}, {count, one}, {inner, zero}}, 3, index).index;
-  Sym *rest = follow(e, (Axis[]){{outer, sym_mul(g, rows, inner)}, {count, zero}, {inner, one}}, 3, index).index;
+  Sym *rest =
+      follow(e, (Axis[]){{outer, sym_mul(g, rows, inner)}, {count, zero}, {inner, one}}, 3, index)
+          .index;
   Sym *row = sym_index(g, declare(e, "Index", emit(e, indices, which)), rows);
   return emit(e, x, sym_add(g, rest, sym_mul(g, row, inner)));
 }
 
 static const char *emit_check(Emitter *e, const Node *node, const char *value, const char *ok) {
   const char *words[3];
-  Sym *record[] = {sym_int(e->g, (intptr_t)node->attrs.check.origin), sym_int(e->g, (intptr_t)node->attrs.check.what), node->attrs.check.limit};
+  Sym *record[] = {sym_int(e->g, (intptr_t)node->attrs.check.origin),
+                   sym_int(e->g, (intptr_t)node->attrs.check.what), node->attrs.check.limit};
   for (int i = 0; i < 3; i++) words[i] = kernel_word(e->k, number_operand(record[i]));
   e->has_checks = true;
-  text_add(&e->body, "    if (!%s && !failure.what) failure = {%s, %s, (i64)%s, (i64)%s};\n", ok, words[0], words[1], words[2], value);
+  text_add(&e->body, "    if (!%s && !failure.what) failure = {%s, %s, (i64)%s, (i64)%s};\n", ok,
+           words[0], words[1], words[2], value);
   return FORMAT(e, "%s ? %s : %" PRId64, ok, value, node->attrs.check.harmless);
 }
 
@@ -239,7 +264,10 @@ static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
   switch (node->op) {
     case OP_CHECK: return emit_check(e, node, in[0], in[1]);
     // Half precision is rounded first, as the operand may not have passed through memory.
-    case OP_CAST: return FORMAT(e, "widen(convert<%s>(%s))", to, dtype_is_float(node->dtype) ? in[0] : FORMAT(e, "widen(convert<%s>(%s))", from, in[0]));
+    case OP_CAST:
+      return FORMAT(
+          e, "widen(convert<%s>(%s))", to,
+          dtype_is_float(node->dtype) ? in[0] : FORMAT(e, "widen(convert<%s>(%s))", from, in[0]));
     case OP_BITCAST: return FORMAT(e, "widen(bit_cast<%s>(convert<%s>(%s)))", to, from, in[0]);
     default: return FORMAT(e, "op_%s(%s)", op_info[node->op].name, operands.chars);
   }
@@ -249,7 +277,8 @@ static const char *compute(Emitter *e, Node *node, Sym *index) {
   const Kernel *k = e->k;
   kernel_note_size(e->k, ir_size(e->g, node));
   if (node == k->anchor && e->is_writer) return "in[lane]";
-  if (is_stored(k->s, node) && !(node == k->root && k->computes_root)) return emit_load(e, node, index);
+  if (is_stored(k->s, node) && !(node == k->root && k->computes_root))
+    return emit_load(e, node, index);
   switch (node->op) {
     case OP_CONST: return emit_load(e, node, index);
     case OP_HOST: return emit_host(e, node, index);
@@ -257,12 +286,15 @@ static const char *compute(Emitter *e, Node *node, Sym *index) {
     case OP_AFTER: return emit(e, node->in[0], index);
     case OP_CONCAT: return emit_concat(e, node, index);
     case OP_GATHER: return emit_gather(e, node, index);
-    case OP_PAD: return emit_part(e, node, node->in[0], node->attrs.pad.before, index, emit(e, node->in[1], sym_int(e->g, 0)));
+    case OP_PAD:
+      return emit_part(e, node, node->in[0], node->attrs.pad.before, index,
+                       emit(e, node->in[1], sym_int(e->g, 0)));
     default: break;
   }
   if (op_info[node->op].class == CLASS_MAP) return emit_map(e, node, index);
   if (op_info[node->op].class != CLASS_VIEW)
-    arena_raise(e->g->arena, fail(STATUS_INTERNAL, "%s is read where it is not stored", op_info[node->op].name));
+    arena_raise(e->g->arena,
+                fail(STATUS_INTERNAL, "%s is read where it is not stored", op_info[node->op].name));
   return emit(e, node->in[0], operand_index(e, node, node->in[0], index));
 }
 
@@ -289,28 +321,35 @@ static void define_function(Emitter *e, const char *name, Node *node, const Shap
     text_add(&parameters, ", Index i%d", i);
   }
   if (!e->is_writer) text_add(&parameters, ", %s (&out)[%d]", wide_type(node->dtype), e->lanes);
-  if (e->is_writer && k->anchor) text_add(&parameters, ", const %s (&in)[%d]", wide_type(k->anchor->dtype), e->lanes);
+  if (e->is_writer && k->anchor)
+    text_add(&parameters, ", const %s (&in)[%d]", wide_type(k->anchor->dtype), e->lanes);
   e->lane = sym_index(g, "lane", lanes);
-  const char *value = emit(e, node, sym_add(g, sym_mul(g, group, lanes), e->lane)), *type = cuda_type(node->dtype);
+  const char *value = emit(e, node, sym_add(g, sym_mul(g, group, lanes), e->lane)),
+             *type = cuda_type(node->dtype);
 
   Text *source = &k->source;
   text_add(source, "__forceinline__ void %s(const Args &a%s) {\n", name, parameters.chars);
   if (e->has_checks) text_add(source, "  Failure failure = {};\n");
   if (e->is_writer) text_add(source, "  Lanes<%s, %d> result;\n", type, e->lanes);
-  text_add(source, "#pragma unroll\n  for (Index lane = 0; lane < %d; lane++) {\n%s", e->lanes, text_chars(&e->body));
+  text_add(source, "#pragma unroll\n  for (Index lane = 0; lane < %d; lane++) {\n%s", e->lanes,
+           text_chars(&e->body));
   if (e->is_writer) {
-    text_add(source, "    result.lanes[lane] = convert<%s>(%s);\n  }\n  store((%s *)%s, %s, result);\n", type, value, type,
-             kernel_word(k, buffer_address(k->s, k->output)), index_text(e, group));
+    text_add(
+        source, "    result.lanes[lane] = convert<%s>(%s);\n  }\n  store((%s *)%s, %s, result);\n",
+        type, value, type, kernel_word(k, buffer_address(k->s, k->output)), index_text(e, group));
   } else {
     text_add(source, "    out[lane] = %s;\n  }\n", value);
   }
-  text_add(source, "%s}\n", e->has_checks ? "  if (failure.what) report(a.status, failure);\n" : "");
+  text_add(source, "%s}\n",
+           e->has_checks ? "  if (failure.what) report(a.status, failure);\n" : "");
 }
 
 void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int lanes) {
-  define_function(&(Emitter){k, k->g, {.arena = k->g->arena}, .lanes = lanes}, name, node, &extents);
+  define_function(&(Emitter){k, k->g, {.arena = k->g->arena}, .lanes = lanes}, name, node,
+                  &extents);
 }
 
 void kernel_writer(Kernel *k, const char *name, Shape extents, int lanes) {
-  define_function(&(Emitter){k, k->g, {.arena = k->g->arena}, .lanes = lanes, .is_writer = true}, name, k->root, &extents);
+  define_function(&(Emitter){k, k->g, {.arena = k->g->arena}, .lanes = lanes, .is_writer = true},
+                  name, k->root, &extents);
 }

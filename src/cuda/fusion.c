@@ -30,12 +30,15 @@ typedef struct {
   int next_index;
 } Placer;
 
-bool is_expression(const Node *node) { return op_info[node->op].class != CLASS_WHOLE || node->op == OP_AFTER; }
+bool is_expression(const Node *node) {
+  return op_info[node->op].class != CLASS_WHOLE || node->op == OP_AFTER;
+}
 
 static Sym *dense_slice_offset(Graph *g, const Node *slice) {
   const Node *x = slice->in[0];
   for (int i = 0; i < ir_rank(x); i++)
-    if (slice->attrs.slice.step[i] != 1 || (i && !sym_same(slice->shape.dim[i], x->shape.dim[i]))) return NULL;
+    if (slice->attrs.slice.step[i] != 1 || (i && !sym_same(slice->shape.dim[i], x->shape.dim[i])))
+      return NULL;
   Sym *row = sym_times(g, shape_product(g, &x->shape, 1, ir_rank(x)), dtype_size(x->dtype));
   Sym *offset = sym_mul(g, slice->attrs.slice.start[0], row);
   return sym_exact_div(g, offset, sym_int(g, 16)) ? offset : NULL;
@@ -55,8 +58,11 @@ static void force(Placer *p, Node *node) {
 }
 
 static void estimate_cost(Placer *p, const Node *node) {
-  bool is_slow = (node->op >= OP_SQRT && node->op <= OP_SIGMOID) || (node->op >= OP_DIV && node->op <= OP_POW);
-  int64_t cost = op_info[node->op].class == CLASS_MAP ? (is_slow ? COST_SLOW_OP : 1) : node->op == OP_GATHER ? 3 : 0;
+  bool is_slow =
+      (node->op >= OP_SQRT && node->op <= OP_SIGMOID) || (node->op >= OP_DIV && node->op <= OP_POW);
+  int64_t cost = op_info[node->op].class == CLASS_MAP ? (is_slow ? COST_SLOW_OP : 1)
+                 : node->op == OP_GATHER              ? 3
+                                                      : 0;
   p->reads_memory[node->id] = !is_expression(node) || node->op == OP_ARG || node->op == OP_CONST;
   for (int i = 0; is_expression(node) && i < node->count; i++) {
     cost += p->costs[node->in[i]->id];
@@ -81,15 +87,19 @@ static void reach_operands(Placer *p, Node *node, Demand own) {
   for (int i = 0; i < node->count; i++) {
     Node *operand = node->in[i];
     p->s->placements[operand->id].users++;
-    bool needs_memory = kernel ? kernel->in_memory >> i & 1 : node->op == OP_AFTER ? i == 1 : !is_expression(node);
+    bool needs_memory = kernel                 ? kernel->in_memory >> i & 1
+                        : node->op == OP_AFTER ? i == 1
+                                               : !is_expression(node);
     if (needs_memory) {
       force(p, operand);
       continue;
     }
     Demand demand = own;
     bool same_size = sym_same(ir_size(g, node), ir_size(g, operand));
-    bool spreads = op_info[node->op].class == CLASS_MAP || node->op == OP_BROADCAST || node->op == OP_WINDOWS || node->op == OP_GATHER;
-    if (!(same_size && (op_info[node->op].class == CLASS_MAP || node->op == OP_RESHAPE))) demand.index = ++p->next_index;
+    bool spreads = op_info[node->op].class == CLASS_MAP || node->op == OP_BROADCAST ||
+                   node->op == OP_WINDOWS || node->op == OP_GATHER;
+    if (!(same_size && (op_info[node->op].class == CLASS_MAP || node->op == OP_RESHAPE)))
+      demand.index = ++p->next_index;
     if (spreads && !same_size && !demand.repetition) demand.repetition = REPEATED;
     if (kernel && kernel->read_often >> i & 1) demand.repetition = OFTEN;
     reach(p, operand, demand);
@@ -99,7 +109,8 @@ static void reach_operands(Placer *p, Node *node, Demand own) {
 // The arguments and statements that the node adds to a kernel.
 static int weight(const Node *node) {
   int total = 1;
-  for (int i = 0; i < node->count; i++) total += node->in[i]->op == OP_HOST ? (int)shape_count_now(&node->in[i]->shape) : 1;
+  for (int i = 0; i < node->count; i++)
+    total += node->in[i]->op == OP_HOST ? (int)shape_count_now(&node->in[i]->shape) : 1;
   return total / 2 + 1;
 }
 
@@ -111,10 +122,13 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
   int cost = p->costs[node->id];
   if (is_expression(node)) {
     if (!p->reads_memory[node->id] && cost <= MOST_COST_REPEATED) return true;
-    return !demand->shared && (demand->repetition == ONCE || cost <= (demand->repetition == OFTEN ? MOST_COST_OFTEN : MOST_COST_REPEATED));
+    return !demand->shared &&
+           (demand->repetition == ONCE ||
+            cost <= (demand->repetition == OFTEN ? MOST_COST_OFTEN : MOST_COST_REPEATED));
   }
   const KernelOp *kernel = p->s->placements[node->id].kernel;
-  return kernel && kernel->has_epilogue && !demand->shared && demand->index == p->demands[demand->root->id].index &&
+  return kernel && kernel->has_epilogue && !demand->shared &&
+         demand->index == p->demands[demand->root->id].index &&
          !p->s->placements[demand->root->id].anchor;
 }
 
@@ -139,9 +153,14 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order) {
   Arena *arena = s->g->arena;
   int count = s->placed = s->g->node_count;
   s->placements = NEW(arena, Placement, count);
-  Placer p = {s, NEW(arena, Demand, count), NEW(arena, int, count), NEW(arena, int, count), NEW(arena, bool, count), 0};
-  FOR_EACH(node, order) estimate_cost(&p, *node);
-  FOR_EACH(result, region->results) {
+  Placer p = {s,
+              NEW(arena, Demand, count),
+              NEW(arena, int, count),
+              NEW(arena, int, count),
+              NEW(arena, bool, count),
+              0};
+  FOR_EACH (node, order) estimate_cost(&p, *node);
+  FOR_EACH (result, region->results) {
     force(&p, *result);
     s->placements[(*result)->id].users++;
   }

@@ -22,21 +22,25 @@ const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node) {
 
 const char *cuda_type(DType dtype) {
   static const char *const names[DTYPE_COUNT] = {
-      [BOOL] = "bool", [U8] = "u8",   [I8] = "i8",   [U16] = "u16",   [I16] = "i16",   [U32] = "u32",    [I32] = "i32",
-      [U64] = "u64",   [I64] = "i64", [F16] = "f16", [BF16] = "bf16", [F32] = "float", [F64] = "double"};
+      [BOOL] = "bool", [U8] = "u8",     [I8] = "i8",     [U16] = "u16", [I16] = "i16",
+      [U32] = "u32",   [I32] = "i32",   [U64] = "u64",   [I64] = "i64", [F16] = "f16",
+      [BF16] = "bf16", [F32] = "float", [F64] = "double"};
   return names[dtype];
 }
 
 const char *kernel_word(Kernel *k, Operand operand) {
   int place = 0;
   const Operand *known = k->step->operands.items;
-  while (place < k->step->operands.count && (known[place].buffer != operand.buffer || known[place].value != operand.value)) place++;
+  while (place < k->step->operands.count &&
+         (known[place].buffer != operand.buffer || known[place].value != operand.value))
+    place++;
   if (place == k->step->operands.count) add_operand(k->s, k->step, operand);
   return arena_format(k->g->arena, "a.words[%d]", place);
 }
 
 void kernel_note_size(Kernel *k, Sym *size) {
-  FOR_EACH(known, k->sizes) if (*known == size) return;
+  FOR_EACH (known, k->sizes)
+    if (*known == size) return;
   VEC_PUSH(k->g->arena, k->sizes, size);
 }
 
@@ -61,15 +65,19 @@ void kernel_float(Kernel *k, const char *name, double value) {
   kernel_define(k, name, "__uint_as_float((u32)%s)", kernel_word(k, number_operand(bits)));
 }
 
-void kernel_type(Kernel *k, const char *name, DType dtype) { text_add(&k->source, "using %s = %s;\n", name, cuda_type(dtype)); }
+void kernel_type(Kernel *k, const char *name, DType dtype) {
+  text_add(&k->source, "using %s = %s;\n", name, cuda_type(dtype));
+}
 
 void kernel_input(Kernel *k, const char *name, Node *node) {
   kernel_note_size(k, ir_size(k->g, node));
-  kernel_define(k, name, "((const %s *)%s)", cuda_type(node->dtype), kernel_word(k, address_of(k->s, node)));
+  kernel_define(k, name, "((const %s *)%s)", cuda_type(node->dtype),
+                kernel_word(k, address_of(k->s, node)));
 }
 
 void kernel_buffer(Kernel *k, const char *name, DType dtype, Buffer *buffer) {
-  kernel_define(k, name, "((%s *)%s)", cuda_type(dtype), kernel_word(k, buffer_address(k->s, buffer)));
+  kernel_define(k, name, "((%s *)%s)", cuda_type(dtype),
+                kernel_word(k, buffer_address(k->s, buffer)));
 }
 
 void kernel_output(Kernel *k, const char *name) {
@@ -89,22 +97,27 @@ int kernel_lanes(Kernel *k, Sym *extent, int most) {
 
 // Indices are 32 bits wide unless a tensor needs more.
 static const char *index_type(Kernel *k) {
-  FOR_EACH(size, k->sizes) if (guard_less(k->g, sym_int(k->g, INT32_MAX), *size)) return "u64";
+  FOR_EACH (size, k->sizes)
+    if (guard_less(k->g, sym_int(k->g, INT32_MAX), *size)) return "u64";
   return "u32";
 }
 
 void kernel_variant(Kernel *k, Variant variant) {
   Step *step = k->step;
-  bool is_settled = step->variants.count && !step->variants.items[step->variants.count - 1].condition;
+  bool is_settled =
+      step->variants.count && !step->variants.items[step->variants.count - 1].condition;
   if (is_settled || (variant.condition && sym_is(variant.condition, 0))) return;
   if (variant.condition && sym_is_constant(variant.condition)) variant.condition = NULL;
   Arena *arena = k->g->arena;
-  const char *source = arena_format(arena, "#define INDEX %s\n#define WORDS %d\n#include \"prelude.cuh\"\n%s%s#include \"%s.cu\"\n",
-                                    index_type(k), step->operands.count, text_chars(&k->source),
-                                    variant.defines ? variant.defines : "", variant.name);
+  const char *source = arena_format(
+      arena,
+      "#define INDEX %s\n#define WORDS %d\n#include \"prelude.cuh\"\n%s%s#include \"%s.cu\"\n",
+      index_type(k), step->operands.count, text_chars(&k->source),
+      variant.defines ? variant.defines : "", variant.name);
   Modules *modules = k->s->modules;
   VEC_PUSH(arena, *modules, NULL);
-  arena_check(arena, module_acquire(k->target->gpu, variant.name, source, variant.shared_bytes, &modules->items[modules->count - 1]));
+  arena_check(arena, module_acquire(k->target->gpu, variant.name, source, variant.shared_bytes,
+                                    &modules->items[modules->count - 1]));
   variant.module = modules->items[modules->count - 1];
   step->name = variant.name;
   VEC_PUSH(arena, step->variants, variant);
@@ -133,7 +146,9 @@ static void build_map(Kernel *k) {
   Sym *groups = sym_div(g, size, sym_int(g, lanes));
   kernel_size(k, "GROUPS", groups);
   kernel_writer(k, "compute", SHAPE(size), lanes);
-  kernel_variant(k, (Variant){.name = "map", .grid = {sym_ceil_div(g, groups, sym_int(g, MAP_THREADS))}, .threads = MAP_THREADS});
+  kernel_variant(k, (Variant){.name = "map",
+                              .grid = {sym_ceil_div(g, groups, sym_int(g, MAP_THREADS))},
+                              .threads = MAP_THREADS});
 }
 
 static void add_steps(Kernel k, void (*build)(Kernel *k)) {
@@ -144,10 +159,16 @@ static void add_steps(Kernel k, void (*build)(Kernel *k)) {
   build(&k);
 }
 
-void add_copy_step(Scheduler *s, Node *node, Buffer *buffer) { add_steps((Kernel){.s = s, .root = node, .output = buffer}, build_map); }
+void add_copy_step(Scheduler *s, Node *node, Buffer *buffer) {
+  add_steps((Kernel){.s = s, .root = node, .output = buffer}, build_map);
+}
 
 void add_kernel_steps(Scheduler *s, Node *root) {
   Node *anchor = s->placements[root->id].anchor;
-  Kernel k = {.s = s, .root = root, .anchor = anchor, .computes_root = true, .output = root->dtype ? buffer_of(s, root) : NULL};
+  Kernel k = {.s = s,
+              .root = root,
+              .anchor = anchor,
+              .computes_root = true,
+              .output = root->dtype ? buffer_of(s, root) : NULL};
   add_steps(k, anchor ? s->placements[anchor->id].kernel->build : build_map);
 }

@@ -1,6 +1,7 @@
 // Writing the step of one kernel: a hand-written template from kernels/, specialised by generated
 // definitions. The template sees what is defined here by name, and `Args`, its one parameter, which
-// it must call `a`. Static sizes become literals; dynamic ones, and all addresses, become arguments.
+// it must call `a`. Static sizes become literals; dynamic ones, and all addresses, become
+// arguments.
 #pragma once
 
 #include "cuda/scheduler.h"
@@ -22,11 +23,11 @@ struct Kernel {
 
 // #define NAME ...
 void kernel_define(Kernel *k, const char *name, const char *format, ...) PRINTF(3, 4);
-void kernel_size(Kernel *k, const char *name, Sym *size);   // of type Index
+void kernel_size(Kernel *k, const char *name, Sym *size);  // of type Index
 void kernel_float(Kernel *k, const char *name, double value);
 void kernel_type(Kernel *k, const char *name, DType dtype);  // as in memory; Wide<T> computes
 void kernel_input(Kernel *k, const char *name, Node *node);  // const T *; an `in_memory` operand
-void kernel_output(Kernel *k, const char *name);             // T *, for a kernel without an epilogue
+void kernel_output(Kernel *k, const char *name);  // T *, for a kernel without an epilogue
 void kernel_buffer(Kernel *k, const char *name, DType dtype, Buffer *buffer);
 // Whether no step writes the node's memory, so that a kernel may load it before `await_inputs`.
 bool kernel_is_constant(Kernel *k, Node *node);

@@ -9,13 +9,13 @@ typedef struct Lifted {
   struct LiftedStep {
     MlxGraph graph;
     void *result;
-  } *steps;
+  } * steps;
   int count, next;
 } Lifted;
 
 typedef enum {
   LAUNCH_DIRECTLY,
-  LAUNCH_LIFT,     // launches nothing: MLX records its steps, which it cannot do during a capture
+  LAUNCH_LIFT,  // launches nothing: MLX records its steps, which it cannot do during a capture
   LAUNCH_CAPTURE,
 } LaunchMode;
 
@@ -34,7 +34,8 @@ struct Launch {
 MUST_USE Status launch_schedule(Launch *launch, const Schedule *schedule);
 
 // `parameter` is the kernel's one argument.
-MUST_USE Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *grid, void *parameter);
+MUST_USE Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *grid,
+                              void *parameter);
 MUST_USE Status launch_copy(Launch *launch, void *to, const void *from, size_t bytes);
 StepFunction launch_kernel_step, launch_loop_step, launch_mlx_step;
 

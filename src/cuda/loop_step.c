@@ -18,10 +18,13 @@ void add_loop_step(Scheduler *s, Node *node) {
   const Region *body = node->attrs.loop.body;
   Sym *trips = node->attrs.loop.trips;
   Loop *loop = NEW(g->arena, Loop, 1);
-  *loop = (Loop){.operands = node->count, .carried = (int)node->attrs.loop.carried, .results = body->results.count};
+  *loop = (Loop){.operands = node->count,
+                 .carried = (int)node->attrs.loop.carried,
+                 .results = body->results.count};
   loop->body = schedule_create(g, s->target, body, loop->carried, s->modules);
   s->nested_bytes = sym_max(g, s->nested_bytes, loop->body->bytes);
-  s->schedule->launches = sym_add(g, s->schedule->launches, sym_mul(g, trips, loop->body->launches));
+  s->schedule->launches =
+      sym_add(g, s->schedule->launches, sym_mul(g, trips, loop->body->launches));
 
   // Each index has 16 bytes, the alignment of an argument.
   Node *indices = ir_broadcast(g, ir_iota_along(g, I64, trips, 0, 2), SHAPE(trips, sym_int(g, 2)));
@@ -36,19 +39,25 @@ void add_loop_step(Scheduler *s, Node *node) {
   for (int i = 0; i < loop->results; i++) {
     Sym *bytes = node_bytes(g, body->results.items[i]);
     bool is_carried = i < loop->carried;
-    add_operand(s, step, buffer_address(s, result_buffer(s, node, i, is_carried ? bytes : sym_mul(g, bytes, trips))));
-    add_operand(s, step, is_carried ? buffer_address(s, scratch_buffer(s, bytes)) : number_operand(bytes));
+    add_operand(s, step,
+                buffer_address(
+                    s, result_buffer(s, node, i, is_carried ? bytes : sym_mul(g, bytes, trips))));
+    add_operand(s, step,
+                is_carried ? buffer_address(s, scratch_buffer(s, bytes)) : number_operand(bytes));
   }
 }
 
 // Carried values alternate between two buffers, so that the last trip writes the result.
-static Status launch_trips(Launch *launch, const Loop *loop, const uint64_t *words, void **args, void **results) {
+static Status launch_trips(Launch *launch, const Loop *loop, const uint64_t *words, void **args,
+                           void **results) {
   const uint64_t *places = words + WORD_OPERANDS + loop->operands;
   for (int i = 0; i < loop->operands; i++) args[1 + i] = device_pointer(words[WORD_OPERANDS + i]);
   for (uint64_t trip = 0, trips = words[WORD_TRIPS]; trip < trips; trip++) {
     args[0] = device_pointer(words[WORD_INDICES] + 2 * sizeof(int64_t) * trip);
     for (size_t i = 0; i < (size_t)loop->results; i++)
-      results[i] = device_pointer(i < (size_t)loop->carried ? places[2 * i + (trips - 1 - trip) % 2] : places[2 * i] + trip * places[2 * i + 1]);
+      results[i] =
+          device_pointer(i < (size_t)loop->carried ? places[2 * i + (trips - 1 - trip) % 2]
+                                                   : places[2 * i] + trip * places[2 * i + 1]);
     TRY(launch_schedule(launch, loop->body));
     for (int i = 0; i < loop->carried; i++) args[1 + i] = results[i];
   }

@@ -10,10 +10,13 @@ enum { GRANULE = 2 << 20, LEAST_STAGING = 1 << 20 };
 Status device_reserve(const CudaBackend *backend, size_t bytes) {
   const MlxBridge *mlx = mlx_if_started(MLX_BUILD_CUDA);
   int64_t limit = backend->base.options.memory_limit_bytes;
-  int64_t used = atomic_fetch_add(&counters.device_bytes, (int64_t)bytes) + (mlx ? (int64_t)mlx->memory().active : 0);
+  int64_t used = atomic_fetch_add(&counters.device_bytes, (int64_t)bytes) +
+                 (mlx ? (int64_t)mlx->memory().active : 0);
   if ((int64_t)bytes <= limit - used) return OK;
   counters.device_bytes -= (int64_t)bytes;
-  return fail(STATUS_NO_MEMORY, "%zu bytes are needed beside %" PRId64 " in use, and memory_limit_bytes is %" PRId64, bytes, used, limit);
+  return fail(STATUS_NO_MEMORY,
+              "%zu bytes are needed beside %" PRId64 " in use, and memory_limit_bytes is %" PRId64,
+              bytes, used, limit);
 }
 
 Status device_allocate(const CudaBackend *backend, size_t bytes, void **out_device) {
@@ -50,7 +53,9 @@ void frame_free_memory(DeviceFrame *frame) {
 }
 
 // Sizes that creep up grow it by half, so that it happens a few times only.
-static size_t grown(size_t held, size_t needed) { return align_up((size_t)max64((int64_t)needed, (int64_t)(held + held / 2)), GRANULE); }
+static size_t grown(size_t held, size_t needed) {
+  return align_up((size_t)max64((int64_t)needed, (int64_t)(held + held / 2)), GRANULE);
+}
 
 static Status grow_arena(DeviceFrame *frame, size_t needed) {
   size_t bytes = grown(frame->arena_bytes, needed);

@@ -26,8 +26,10 @@ void add_mlx_step(Scheduler *s, const Region *region, Buffer *const *results) {
   pthread_once(&once, choose_private_cache);
   Graph *g = s->g;
   Step *step = add_step(s, "mlx", region->results.items[0], launch_mlx_step);
-  step->data = arena_copy(g->arena, &(Stretch){tape_create(g, region), region->args.count, region->results.count}, sizeof(Stretch));
-  FOR_EACH(arg, region->args) add_operand(s, step, address_of(s, *arg));
+  step->data = arena_copy(
+      g->arena, &(Stretch){tape_create(g, region), region->args.count, region->results.count},
+      sizeof(Stretch));
+  FOR_EACH (arg, region->args) add_operand(s, step, address_of(s, *arg));
   for (int i = 0; i < region->results.count; i++) {
     add_operand(s, step, buffer_address(s, results[i]));
     add_operand(s, step, number_operand(node_bytes(g, region->results.items[i])));
@@ -73,7 +75,8 @@ static Status lift(Lifted *lifted, TapeRun *run) {
   run->context = step;
   TRY(tape_run(run));
   if (!graph->edges) return OK;
-  return CU(cuGraphAddDependencies, graph->graph, (const CUgraphNode *)graph->from, (const CUgraphNode *)graph->to, NULL, graph->edges);
+  return CU(cuGraphAddDependencies, graph->graph, (const CUgraphNode *)graph->from,
+            (const CUgraphNode *)graph->to, NULL, graph->edges);
 }
 
 static Status capture_child(const Delivery *d) {
@@ -87,7 +90,8 @@ static Status capture_child(const Delivery *d) {
   CUgraphNode child;
   TRY(CU(cuStreamGetCaptureInfo, stream, &capturing, NULL, &parent, &before, &edges, &count));
   TRY(CU(cuGraphAddChildGraphNode, &child, parent, before, count, step->graph.graph));
-  TRY(CU(cuStreamUpdateCaptureDependencies, stream, &child, NULL, 1, CU_STREAM_SET_CAPTURE_DEPENDENCIES));
+  TRY(CU(cuStreamUpdateCaptureDependencies, stream, &child, NULL, 1,
+         CU_STREAM_SET_CAPTURE_DEPENDENCIES));
   return copy_results(d, &step->result);
 }
 
@@ -98,9 +102,16 @@ Status launch_mlx_step(Launch *launch, const Step *step, uint64_t *words) {
   void *args[MAX_OPERANDS];
   for (int i = 0; i < stretch->args; i++) args[i] = device_pointer(words[i]);
   const Target *target = launch->target;
-  TapeRun run = {stretch->tape, launch->bindings, args, MLX_BUILD_CUDA, target->gpu->index, target->options,
-                 (size_t)min64(target->options->memory_limit_bytes, (int64_t)target->gpu->memory_bytes),
-                 .deliver = deliver, .context = &delivery};
+  TapeRun run = {
+      stretch->tape,
+      launch->bindings,
+      args,
+      MLX_BUILD_CUDA,
+      target->gpu->index,
+      target->options,
+      (size_t)min64(target->options->memory_limit_bytes, (int64_t)target->gpu->memory_bytes),
+      .deliver = deliver,
+      .context = &delivery};
   TRY(CU(cuStreamSynchronize, launch->stream));
   return launch->mode == LAUNCH_LIFT ? lift(launch->lifted, &run) : tape_run(&run);
 }
@@ -114,7 +125,8 @@ static Status release_recordings(const MlxBridge *mlx, void *context) {
 void lifted_deinit(Lifted *lifted, const Options *options) {
   for (int i = 0; i < lifted->count; i++)
     if (lifted->steps[i].graph.graph) driver.cuGraphDestroy(lifted->steps[i].graph.graph);
-  if (lifted->count) status_free(mlx_run(MLX_BUILD_CUDA, options->cache_limit_bytes, release_recordings, lifted));
+  if (lifted->count)
+    status_free(mlx_run(MLX_BUILD_CUDA, options->cache_limit_bytes, release_recordings, lifted));
   free(lifted->steps);
   *lifted = (Lifted){0};
 }

@@ -15,13 +15,12 @@
 // Kernels that no plan uses stay loaded up to this number, for the next plan or session.
 enum { MOST_UNUSED = 512 };
 
-#define NVRTC_FUNCTIONS(X)                                                                   \
-  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetErrorString) \
-  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+#define NVRTC_FUNCTIONS(X)                                                                       \
+  X(nvrtcCreateProgram)                                                                          \
+  X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetErrorString) X(nvrtcGetProgramLogSize) \
+      X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
 
-static struct {
-  NVRTC_FUNCTIONS(FUNCTION_POINTER)
-} nvrtc;
+static struct { NVRTC_FUNCTIONS(FUNCTION_POINTER) } nvrtc;
 
 struct Module {
   const Gpu *gpu;
@@ -64,14 +63,18 @@ static Status compile_failure(nvrtcProgram program, const Module *module, nvrtcR
 static Status compile(const Module *module, void **out_binary, size_t *out_size) {
   TRY(nvrtc_load());
   nvrtcProgram program;
-  if (nvrtc.nvrtcCreateProgram(&program, module->source, module->name, kernel_file_count, kernel_file_texts, kernel_file_names))
+  if (nvrtc.nvrtcCreateProgram(&program, module->source, module->name, kernel_file_count,
+                               kernel_file_texts, kernel_file_names))
     return out_of_memory();
   char target[32];
-  snprintf(target, sizeof target, "-arch=sm_%d%s", module->gpu->architecture, module->gpu->architecture == 90 ? "a" : "");
+  snprintf(target, sizeof target, "-arch=sm_%d%s", module->gpu->architecture,
+           module->gpu->architecture == 90 ? "a" : "");
   const char *options[] = {target, "-std=c++17", "-default-device", "-no-cache"};
   nvrtcResult result = nvrtc.nvrtcCompileProgram(program, COUNT_OF(options), options);
   if (!result) result = nvrtc.nvrtcGetCUBINSize(program, out_size);
-  if (!result) result = (*out_binary = malloc(*out_size)) ? nvrtc.nvrtcGetCUBIN(program, *out_binary) : NVRTC_ERROR_OUT_OF_MEMORY;
+  if (!result)
+    result = (*out_binary = malloc(*out_size)) ? nvrtc.nvrtcGetCUBIN(program, *out_binary)
+                                               : NVRTC_ERROR_OUT_OF_MEMORY;
   Status status = result ? compile_failure(program, module, result) : OK;
   nvrtc.nvrtcDestroyProgram(&program);
   counters.kernels_compiled++;
@@ -82,7 +85,8 @@ static Status load_binary(Module *module, const void *binary) {
   CUfunction function;
   if (!module->module) TRY(CU(cuModuleLoadData, &module->module, binary));
   TRY(CU(cuModuleGetFunction, &function, module->module, module->name));
-  TRY(CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, module->shared_bytes));
+  TRY(CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+         module->shared_bytes));
   // Kernels with different shares of shared memory could not overlap on a multiprocessor.
   TRY(CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100));
   module->function = function;
@@ -96,7 +100,8 @@ static Status load(void *context, int index) {
   if (!module->function) {
     size_t size = 0;
     void *binary = disk_cache_load(module->source, &size);
-    if (!binary && !(status = compile(module, &binary, &size))) disk_cache_store(module->source, binary, size);
+    if (!binary && !(status = compile(module, &binary, &size)))
+      disk_cache_store(module->source, binary, size);
     if (!status && !(status = gpu_enter(module->gpu))) {
       status = load_binary(module, binary);
       gpu_leave();
@@ -136,7 +141,8 @@ static void destroy(Module *module) {
 static Module *unlink_equal(const Module *wanted) {
   int unused = 0;
   for (Module **link = &all_modules, *module; (module = *link);) {
-    bool equal = module->hash == wanted->hash && module->gpu == wanted->gpu && !strcmp(module->source, wanted->source);
+    bool equal = module->hash == wanted->hash && module->gpu == wanted->gpu &&
+                 !strcmp(module->source, wanted->source);
     if (!equal && (module->references || ++unused <= MOST_UNUSED)) {
       link = &module->next;
       continue;
@@ -148,11 +154,14 @@ static Module *unlink_equal(const Module *wanted) {
   return NULL;
 }
 
-Status module_acquire(const Gpu *gpu, const char *name, const char *source, int shared_bytes, Module **out_module) {
+Status module_acquire(const Gpu *gpu, const char *name, const char *source, int shared_bytes,
+                      Module **out_module) {
   Module *wanted = malloc(sizeof *wanted);
   if (!wanted) return out_of_memory();
-  *wanted = (Module){.gpu = gpu, .name = name, .shared_bytes = shared_bytes, .loading = PTHREAD_MUTEX_INITIALIZER};
-  int size = asprintf(&wanted->source, "// %s sm_%d %d %s\n%s", name, gpu->architecture, shared_bytes, kernel_files_digest, source);
+  *wanted = (Module){
+      .gpu = gpu, .name = name, .shared_bytes = shared_bytes, .loading = PTHREAD_MUTEX_INITIALIZER};
+  int size = asprintf(&wanted->source, "// %s sm_%d %d %s\n%s", name, gpu->architecture,
+                      shared_bytes, kernel_files_digest, source);
   if (size < 0) {
     free(wanted);
     return out_of_memory();

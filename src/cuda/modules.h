@@ -5,13 +5,15 @@
 #include "cuda/driver.h"
 
 // The files of kernels/, which the build embeds. A source may include any of them.
-extern const char *const kernel_file_names[], *const kernel_file_texts[], *const kernel_files_digest;
+extern const char *const kernel_file_names[], *const kernel_file_texts[],
+                                                  *const kernel_files_digest;
 extern const int kernel_file_count;
 
 typedef struct Module Module;
 
 // A reference to the kernel `name` of `source`, which is not loaded yet if it is new.
-MUST_USE Status module_acquire(const Gpu *gpu, const char *name, const char *source, int shared_bytes, Module **out_module);
+MUST_USE Status module_acquire(const Gpu *gpu, const char *name, const char *source,
+                               int shared_bytes, Module **out_module);
 void module_release(Module *module);  // accepts NULL
 
 // Loads those that are not loaded, in parallel. The list may have repeats.

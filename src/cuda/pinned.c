@@ -34,7 +34,8 @@ void pinned_enable(const Gpu *gpu) { pool.gpu = gpu; }
 static Slab *slab_of(const void *memory, size_t bytes) {
   for (int i = 0; i < pool.count; i++) {
     size_t offset = (uintptr_t)memory - (uintptr_t)pool.slabs[i].start;
-    if (offset < pool.slabs[i].bytes && bytes <= pool.slabs[i].bytes - offset) return &pool.slabs[i];
+    if (offset < pool.slabs[i].bytes && bytes <= pool.slabs[i].bytes - offset)
+      return &pool.slabs[i];
   }
   return NULL;
 }
@@ -57,12 +58,14 @@ static Block *take(Slab *slab, size_t bytes) {
 
 static Slab *add_slab(size_t block_bytes) {
   // Room for two: the caller often still holds the last result.
-  size_t bytes = (size_t)min64(max64((int64_t)pool.bytes + FIRST_SLAB, 2 * (int64_t)block_bytes), MOST_BYTES - (int64_t)pool.bytes);
+  size_t bytes = (size_t)min64(max64((int64_t)pool.bytes + FIRST_SLAB, 2 * (int64_t)block_bytes),
+                               MOST_BYTES - (int64_t)pool.bytes);
   if (pool.count == MOST_SLABS || bytes < block_bytes) return NULL;
   void *start = NULL;
   Status status = gpu_enter(pool.gpu);
   if (!status) {
-    status = CU(cuMemHostAlloc, &start, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    status =
+        CU(cuMemHostAlloc, &start, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
     gpu_leave();
   }
   status_free(status);

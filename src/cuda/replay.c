@@ -6,7 +6,8 @@
 #include "cuda/frame.h"
 
 static void drop(DeviceFrame *frame, Recording *recording) {
-  if (recording->lifted.count) driver.cuStreamSynchronize(frame->stream);  // MLX's memory may be in use
+  if (recording->lifted.count)
+    driver.cuStreamSynchronize(frame->stream);  // MLX's memory may be in use
   if (recording->graph) driver.cuGraphExecDestroy(recording->graph);
   lifted_deinit(&recording->lifted, &frame->backend->base.options);
   free(recording->key);
@@ -17,7 +18,8 @@ void frame_drop_recordings(DeviceFrame *frame) {
   for (int i = 0; i < MOST_RECORDINGS; i++) drop(frame, &frame->recordings[i]);
 }
 
-static Status record(Recording *recording, Launch launch, Status (*enqueue)(Launch *launch, void *context), void *context) {
+static Status record(Recording *recording, Launch launch,
+                     Status (*enqueue)(Launch *launch, void *context), void *context) {
   launch.lifted = &recording->lifted;
   launch.mode = LAUNCH_LIFT;
   TRY(enqueue(&launch, context));
@@ -34,10 +36,12 @@ static Status record(Recording *recording, Launch launch, Status (*enqueue)(Laun
 }
 
 // The recording of this key, or else the one that has gone unused the longest.
-static Recording *find(DeviceFrame *frame, const uint64_t *key, int key_words, uint64_t hash, bool *out_found) {
+static Recording *find(DeviceFrame *frame, const uint64_t *key, int key_words, uint64_t hash,
+                       bool *out_found) {
   Recording *oldest = frame->recordings;
   for (Recording *each = frame->recordings; each < frame->recordings + MOST_RECORDINGS; each++) {
-    *out_found = each->hash == hash && each->key_words == key_words && !memcmp(each->key, key, key_words * sizeof *key);
+    *out_found = each->hash == hash && each->key_words == key_words &&
+                 !memcmp(each->key, key, key_words * sizeof *key);
     if (*out_found) return each;
     if (each->last_used < oldest->last_used) oldest = each;
   }
@@ -46,19 +50,22 @@ static Recording *find(DeviceFrame *frame, const uint64_t *key, int key_words, u
 
 Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int key_words,
                     Status (*enqueue)(Launch *launch, void *context), void *context) {
-  uint64_t hash = hash_bytes(0, key, key_words * sizeof *key), *sighting = &frame->sightings[hash % MOST_SIGHTINGS];
+  uint64_t hash = hash_bytes(0, key, key_words * sizeof *key),
+           *sighting = &frame->sightings[hash % MOST_SIGHTINGS];
   bool found = false;
   Recording *recording = find(frame, key, key_words, hash, &found);
   frame->clock++;
   if (!found) {
     // A graph still in use is not given up for a newcomer: with more shapes than room, each would
     // be recorded again and again, at several times the cost of launching it.
-    bool has_room = !recording->graph || frame->clock - recording->last_used > (uint64_t)16 * MOST_RECORDINGS;
+    bool has_room =
+        !recording->graph || frame->clock - recording->last_used > (uint64_t)16 * MOST_RECORDINGS;
     bool repeats = *sighting == hash;
     *sighting = hash;
     if (!repeats || !has_room) return enqueue(launch, context);
     drop(frame, recording);
-    *recording = (Recording){.key = calloc(key_words, sizeof *key), .key_words = key_words, .hash = hash};
+    *recording =
+        (Recording){.key = calloc(key_words, sizeof *key), .key_words = key_words, .hash = hash};
     Status status = recording->key ? record(recording, *launch, enqueue, context) : out_of_memory();
     if (status) {
       drop(frame, recording);

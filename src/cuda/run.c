@@ -47,7 +47,9 @@ static Side measure(const Memory *memories, int count, void **addresses, size_t 
   return side;
 }
 
-static size_t staged_bytes(const Side *side) { return side->bytes <= MOST_STAGED ? side->bytes : 0; }
+static size_t staged_bytes(const Side *side) {
+  return side->bytes <= MOST_STAGED ? side->bytes : 0;
+}
 
 static void locate(Side *side, char *device, char *staging) {
   side->device = device;
@@ -58,7 +60,9 @@ static void locate(Side *side, char *device, char *staging) {
   }
 }
 
-static char *staged(const Side *side, int index) { return side->staging + ((char *)side->addresses[index] - side->device); }
+static char *staged(const Side *side, int index) {
+  return side->staging + ((char *)side->addresses[index] - side->device);
+}
 
 static Status upload(Launch *launch, const Side *up) {
   for (int i = 0; i < up->count; i++) {
@@ -82,10 +86,12 @@ static Status upload(Launch *launch, const Side *up) {
 // Where the GPU puts a host result.
 static void *landing(const Side *down, int index) {
   const Memory *memory = &down->memories[index];
-  return !down->staging || pinned_contains(memory->data, memory->bytes) ? memory->data : staged(down, index);
+  return !down->staging || pinned_contains(memory->data, memory->bytes) ? memory->data
+                                                                        : staged(down, index);
 }
 
-static Status launch_transfer(Launch *launch, const Run *run, Transfer single, const Transfer *table, int count) {
+static Status launch_transfer(Launch *launch, const Run *run, Transfer single,
+                              const Transfer *table, int count) {
   if (launch->mode == LAUNCH_LIFT) return OK;
   struct {
     Transfer single;
@@ -98,21 +104,26 @@ static Status launch_transfer(Launch *launch, const Run *run, Transfer single, c
 static Status enqueue(Launch *launch, void *context) {
   const Run *run = context;
   const Side *up = &run->up, *down = &run->down;
-  if (up->by_kernel) TRY(launch_transfer(launch, run, (Transfer){up->device, up->staging, up->bytes}, NULL, 1));
+  if (up->by_kernel)
+    TRY(launch_transfer(launch, run, (Transfer){up->device, up->staging, up->bytes}, NULL, 1));
   TRY(launch_schedule(launch, run->executable->schedule));
   if (!down->by_kernel) return OK;
-  return launch_transfer(launch, run, (Transfer){.bytes = down->largest}, run->frame->mailbox->downloads, down->on_host);
+  return launch_transfer(launch, run, (Transfer){.bytes = down->largest},
+                         run->frame->mailbox->downloads, down->on_host);
 }
 
 static Status launch_or_replay(Run *run, Launch *launch, uint64_t *key) {
   const Executable *executable = run->executable;
-  if (!launch->target->options->enable_compile || sym_eval(executable->schedule->launches, launch->bindings) > MOST_RECORDED_LAUNCHES)
+  if (!launch->target->options->enable_compile ||
+      sym_eval(executable->schedule->launches, launch->bindings) > MOST_RECORDED_LAUNCHES)
     return enqueue(launch, run);
   // The addresses of the tensors stand at the head of the key already.
   int words = executable->args + executable->results;
   key[words++] = executable->id;
-  memcpy(key + words, launch->bindings->variables, executable->symbols->variable_count * sizeof *key);
-  return frame_launch(run->frame, launch, key, words + executable->symbols->variable_count, enqueue, run);
+  memcpy(key + words, launch->bindings->variables,
+         executable->symbols->variable_count * sizeof *key);
+  return frame_launch(run->frame, launch, key, words + executable->symbols->variable_count, enqueue,
+                      run);
 }
 
 static Status reserve_scratch(DeviceFrame *frame, int words) {
@@ -126,7 +137,8 @@ static Status reserve_scratch(DeviceFrame *frame, int words) {
 static Status start(Run *run, const Call *call) {
   DeviceFrame *frame = run->frame;
   const Executable *executable = run->executable;
-  TRY(reserve_scratch(frame, executable->args + executable->results + 1 + executable->symbols->variable_count));
+  TRY(reserve_scratch(
+      frame, executable->args + executable->results + 1 + executable->symbols->variable_count));
   void **addresses = (void **)frame->scratch;
   Side *up = &run->up, *down = &run->down;
   *up = measure(call->args, executable->args, addresses, MOST_KERNEL_UPLOAD);
@@ -135,21 +147,26 @@ static Status start(Run *run, const Call *call) {
   size_t buffers = (size_t)sym_eval(executable->schedule->bytes, call->bindings);
   bool lands_directly = true;
   for (int i = 0; i < down->count; i++)
-    lands_directly &= call->results[i].on_device || pinned_contains(call->results[i].data, call->results[i].bytes);
-  TRY(frame_reserve(frame, buffers + up->bytes + down->bytes, staged_bytes(up) + (lands_directly ? 0 : staged_bytes(down))));
+    lands_directly &= call->results[i].on_device ||
+                      pinned_contains(call->results[i].data, call->results[i].bytes);
+  TRY(frame_reserve(frame, buffers + up->bytes + down->bytes,
+                    staged_bytes(up) + (lands_directly ? 0 : staged_bytes(down))));
   locate(up, frame->arena + buffers, frame->staging);
   locate(down, up->device + up->bytes, lands_directly ? NULL : frame->staging + staged_bytes(up));
 
-  Launch launch = {&frame->backend->target, frame->stream, LAUNCH_DIRECTLY, call->bindings, frame->arena,
-                   up->addresses, down->addresses, frame->status};
+  Launch launch = {&frame->backend->target, frame->stream, LAUNCH_DIRECTLY,
+                   call->bindings,          frame->arena,  up->addresses,
+                   down->addresses,         frame->status};
   frame->busy = true;
   TRY(upload(&launch, up));
   for (int i = 0, next = 0; down->by_kernel && i < down->count; i++)
     if (!call->results[i].on_device)
-      frame->mailbox->downloads[next++] = (Transfer){landing(down, i), down->addresses[i], call->results[i].bytes};
+      frame->mailbox->downloads[next++] =
+          (Transfer){landing(down, i), down->addresses[i], call->results[i].bytes};
   TRY(launch_or_replay(run, &launch, frame->scratch));
   for (int i = 0; !down->by_kernel && i < down->count; i++)
-    if (!call->results[i].on_device) TRY(launch_copy(&launch, landing(down, i), down->addresses[i], call->results[i].bytes));
+    if (!call->results[i].on_device)
+      TRY(launch_copy(&launch, landing(down, i), down->addresses[i], call->results[i].bytes));
   return OK;
 }
 

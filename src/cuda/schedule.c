@@ -3,13 +3,18 @@
 #include "mlx/tape.h"
 
 bool schedule_keeps(const Target *target, Graph *g, Node *node) {
-  if (!target->options->enable_compile) return node->dtype != F64 && mlx_keeps(node, target->gpu->index);
+  if (!target->options->enable_compile)
+    return node->dtype != F64 && mlx_keeps(node, target->gpu->index);
   return find_kernel_op(target, g, node);
 }
 
-Sym *node_bytes(Graph *g, const Node *node) { return sym_times(g, ir_size(g, node), dtype_size(node->dtype)); }
+Sym *node_bytes(Graph *g, const Node *node) {
+  return sym_times(g, ir_size(g, node), dtype_size(node->dtype));
+}
 
-static Buffer *new_buffer(Scheduler *s, Buffer buffer) { return arena_copy(s->g->arena, &buffer, sizeof buffer); }
+static Buffer *new_buffer(Scheduler *s, Buffer buffer) {
+  return arena_copy(s->g->arena, &buffer, sizeof buffer);
+}
 
 Buffer *scratch_buffer(Scheduler *s, Sym *bytes) {
   return new_buffer(s, (Buffer){IN_ARENA, .bytes = bytes, .first_step = -1});
@@ -21,12 +26,14 @@ enum { MOST_RESULTS = 8 };
 static Buffer **place_of_result(Scheduler *s, const Node *several, int result) {
   Placement *placement = &s->placements[several->id];
   const Region *body = node_region(several);
-  if (!placement->several) placement->several = NEW(s->g->arena, Buffer *, body ? body->results.count : MOST_RESULTS);
+  if (!placement->several)
+    placement->several = NEW(s->g->arena, Buffer *, body ? body->results.count : MOST_RESULTS);
   return &placement->several[result];
 }
 
 static Buffer **place_of(Scheduler *s, const Node *stored) {
-  if (stored->op == OP_PICK) return place_of_result(s, stored->in[0], (int)stored->attrs.pick.result);
+  if (stored->op == OP_PICK)
+    return place_of_result(s, stored->in[0], (int)stored->attrs.pick.result);
   return &s->placements[stored->id].buffer;
 }
 
@@ -37,7 +44,8 @@ Buffer *result_buffer(Scheduler *s, Node *several, int result, Sym *bytes) {
 
 Buffer *buffer_of(Scheduler *s, Node *stored) {
   Buffer **buffer = place_of(s, stored);
-  if (!*buffer && stored->op == OP_CONST) *buffer = new_buffer(s, (Buffer){IN_CONSTANT, .constant = stored->attrs.constant.data});
+  if (!*buffer && stored->op == OP_CONST)
+    *buffer = new_buffer(s, (Buffer){IN_CONSTANT, .constant = stored->attrs.constant.data});
   return *buffer ? *buffer : (*buffer = scratch_buffer(s, node_bytes(s->g, stored)));
 }
 
@@ -52,7 +60,8 @@ Operand address_of(Scheduler *s, Node *node) {
 
 Step *add_step(Scheduler *s, const char *name, const Node *node, StepFunction *launch) {
   Step *step = NEW(s->g->arena, Step, 1);
-  *step = (Step){.name = name, .origin = node->origin ? node->origin : "an input", .launch = launch};
+  *step =
+      (Step){.name = name, .origin = node->origin ? node->origin : "an input", .launch = launch};
   VEC_PUSH(s->g->arena, s->schedule->steps, step);
   return step;
 }
@@ -68,8 +77,11 @@ int add_operand(Scheduler *s, Step *step, Operand operand) {
 static bool bind_result(Scheduler *s, Node *result, Buffer *buffer, bool is_aligned) {
   Sym *offset;
   Node *source = dense_source(s->g, result, &offset);
-  if (source->op == OP_CONST || *place_of(s, source) || !sym_same(ir_size(s->g, source), ir_size(s->g, result))) return false;
-  if (!is_aligned && !sym_exact_div(s->g, node_bytes(s->g, result), sym_int(s->g, 16))) return false;
+  if (source->op == OP_CONST || *place_of(s, source) ||
+      !sym_same(ir_size(s->g, source), ir_size(s->g, result)))
+    return false;
+  if (!is_aligned && !sym_exact_div(s->g, node_bytes(s->g, result), sym_int(s->g, 16)))
+    return false;
   *place_of(s, source) = buffer;
   return true;
 }
@@ -77,7 +89,8 @@ static bool bind_result(Scheduler *s, Node *result, Buffer *buffer, bool is_alig
 // The node starts from a copy of the operand that it overwrites, unless it is that one's last user.
 static void prepare_overwriting(Scheduler *s, Node *node, Node *operand) {
   Buffer **own = place_of(s, node);
-  bool is_free = is_stored(s, operand) && s->placements[operand->id].users == 1 && buffer_of(s, operand)->place == IN_ARENA;
+  bool is_free = is_stored(s, operand) && s->placements[operand->id].users == 1 &&
+                 buffer_of(s, operand)->place == IN_ARENA;
   if (is_free && !*own) {
     *own = buffer_of(s, operand);
   } else {
@@ -87,10 +100,12 @@ static void prepare_overwriting(Scheduler *s, Node *node, Node *operand) {
 
 static void add_steps(Scheduler *s, Node *node) {
   const Placement *placement = &s->placements[node->id];
-  if (!placement->stored || node->op == OP_ARG || node->op == OP_CONST || node->op == OP_PICK) return;
+  if (!placement->stored || node->op == OP_ARG || node->op == OP_CONST || node->op == OP_PICK)
+    return;
   if (node->dtype && shape_is_empty(&node->shape)) return;
   s->g->origin = node->origin;
-  if (placement->kernel && op_overwrites(node->op) >= 0) prepare_overwriting(s, node, node->in[op_overwrites(node->op)]);
+  if (placement->kernel && op_overwrites(node->op) >= 0)
+    prepare_overwriting(s, node, node->in[op_overwrites(node->op)]);
   if (is_expression(node) || placement->kernel) {
     add_kernel_steps(s, node);
   } else if (node->op == OP_LOOP) {
@@ -103,23 +118,29 @@ static void add_steps(Scheduler *s, Node *node) {
   }
 }
 
-static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Buffer **results, int first_unaligned) {
+static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Buffer **results,
+                          int first_unaligned) {
   bool *bound = NEW(s->g->arena, bool, region->results.count);
-  for (int i = 0; i < region->results.count; i++) bound[i] = bind_result(s, region->results.items[i], results[i], i < first_unaligned);
-  FOR_EACH(node, order) add_steps(s, *node);
   for (int i = 0; i < region->results.count; i++)
-    if (!bound[i] && !shape_is_empty(&region->results.items[i]->shape)) add_copy_step(s, region->results.items[i], results[i]);
+    bound[i] = bind_result(s, region->results.items[i], results[i], i < first_unaligned);
+  FOR_EACH (node, order) add_steps(s, *node);
+  for (int i = 0; i < region->results.count; i++)
+    if (!bound[i] && !shape_is_empty(&region->results.items[i]->shape))
+      add_copy_step(s, region->results.items[i], results[i]);
 }
 
-Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned, Modules *modules) {
+Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
+                          Modules *modules) {
   Scheduler s = {g, target, NEW(g->arena, Schedule, 1), modules, .nested_bytes = sym_int(g, 0)};
   s.schedule->launches = sym_int(g, 0);
   NodeList order = region_order(g, region);
   place_nodes(&s, region, order);
   for (int i = 0; i < region->args.count; i++)
-    s.placements[region->args.items[i]->id].buffer = new_buffer(&s, (Buffer){IN_ARGUMENT, .index = i});
+    s.placements[region->args.items[i]->id].buffer =
+        new_buffer(&s, (Buffer){IN_ARGUMENT, .index = i});
   Buffer **results = NEW(g->arena, Buffer *, region->results.count);
-  for (int i = 0; i < region->results.count; i++) results[i] = new_buffer(&s, (Buffer){IN_RESULT, .index = i});
+  for (int i = 0; i < region->results.count; i++)
+    results[i] = new_buffer(&s, (Buffer){IN_RESULT, .index = i});
   if (target->options->enable_compile) {
     add_all_steps(&s, region, order, results, first_unaligned);
   } else {
@@ -131,5 +152,6 @@ Schedule *schedule_create(Graph *g, const Target *target, const Region *region, 
 }
 
 void schedule_print(const Schedule *schedule, int indent, Text *text) {
-  FOR_EACH(step, schedule->steps) text_add(text, "%*sstep %s for %s\n", indent, "", (*step)->name, (*step)->origin);
+  FOR_EACH (step, schedule->steps)
+    text_add(text, "%*sstep %s for %s\n", indent, "", (*step)->name, (*step)->origin);
 }

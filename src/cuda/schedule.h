@@ -18,7 +18,7 @@ typedef enum { IN_ARENA, IN_ARGUMENT, IN_RESULT, IN_CONSTANT } Place;
 
 typedef struct Buffer {
   Place place;
-  int index;           // of an argument or result
+  int index;  // of an argument or result
   Constant *constant;
   Sym *bytes, *offset;  // in the arena
   int first_step, last_step;
@@ -68,7 +68,8 @@ typedef VEC(Module *) Modules;
 
 // Raises on the graph's arena. `modules` receives references, which the caller loads and releases.
 // Results from `first_unaligned` on may lie at any multiple of their size.
-Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned, Modules *modules);
+Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
+                          Modules *modules);
 void schedule_print(const Schedule *schedule, int indent, Text *text);
 
 // Whether the back end runs a node that could also be decomposed as it is.

@@ -14,17 +14,18 @@ typedef struct KernelOp {
   void (*build)(Kernel *k);
   // Bit sets of operands. Others are computed inside the kernel, by kernel_reader, where that pays.
   uint32_t in_memory;  // dense, and aligned to 16 bytes
-  uint32_t read_often;  // each element is read many times, so little more than a view is computed inside
-  bool has_epilogue;   // it stores by kernel_writer, so elementwise nodes after it join the kernel
+  uint32_t
+      read_often;  // each element is read many times, so little more than a view is computed inside
+  bool has_epilogue;  // it stores by kernel_writer, so elementwise nodes after it join the kernel
 } KernelOp;
 
 const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node);  // or NULL
 
 // Where one node is computed.
 typedef struct Placement {
-  bool stored;           // in memory; if not, it is part of the kernels that use it
+  bool stored;  // in memory; if not, it is part of the kernels that use it
   const KernelOp *kernel;
-  Node *anchor;          // of a stored node: the one whose kernel writes it, or NULL for a map
+  Node *anchor;  // of a stored node: the one whose kernel writes it, or NULL for a map
   Buffer *buffer, **several;
   int users;
 } Placement;
@@ -49,12 +50,14 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order);
 
 // ---- schedule.c
 
-static inline bool is_stored(const Scheduler *s, const Node *node) { return node->id < s->placed && s->placements[node->id].stored; }
+static inline bool is_stored(const Scheduler *s, const Node *node) {
+  return node->id < s->placed && s->placements[node->id].stored;
+}
 Sym *node_bytes(Graph *g, const Node *node);
 Buffer *scratch_buffer(Scheduler *s, Sym *bytes);
 Buffer *buffer_of(Scheduler *s, Node *stored);  // made at first use
 Buffer *result_buffer(Scheduler *s, Node *several, int result, Sym *bytes);
-Operand address_of(Scheduler *s, Node *node);   // of a node that is in memory
+Operand address_of(Scheduler *s, Node *node);  // of a node that is in memory
 Operand buffer_address(Scheduler *s, Buffer *buffer);
 Operand number_operand(Sym *value);
 Step *add_step(Scheduler *s, const char *name, const Node *node, StepFunction *launch);

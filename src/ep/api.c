@@ -20,8 +20,11 @@ OrtStatus *to_ort(Status status) {
 }
 
 static void write_log(const void *sink, LogLevel level, const char *message) {
-  static const OrtLoggingLevel levels[] = {ORT_LOGGING_LEVEL_VERBOSE, ORT_LOGGING_LEVEL_INFO, ORT_LOGGING_LEVEL_WARNING};
+  static const OrtLoggingLevel levels[] = {ORT_LOGGING_LEVEL_VERBOSE, ORT_LOGGING_LEVEL_INFO,
+                                           ORT_LOGGING_LEVEL_WARNING};
   status_free(ORT(Logger_LogMessage, sink, levels[level], message, "onnxruntime-ep-mlx", 0, "MLX"));
 }
 
-Logger logger_from_ort(const OrtLogger *logger) { return (Logger){logger ? write_log : NULL, logger}; }
+Logger logger_from_ort(const OrtLogger *logger) {
+  return (Logger){logger ? write_log : NULL, logger};
+}

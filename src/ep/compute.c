@@ -26,7 +26,8 @@ static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
   const int64_t *dims;
   size_t rank;
   TRY(ORT(GetTensorElementTypeAndShapeDataReference, value, &element, &dims, &rank));
-  if (rank > MAX_MODEL_RANK) return fail(STATUS_UNSUPPORTED, "it has %zu axes, past the limit of %d", rank, MAX_MODEL_RANK);
+  if (rank > MAX_MODEL_RANK)
+    return fail(STATUS_UNSUPPORTED, "it has %zu axes, past the limit of %d", rank, MAX_MODEL_RANK);
   HostTensor tensor = {.dtype = (DType)element, .rank = (int)rank};
   for (size_t i = 0; i < rank; i++) tensor.dims[i] = dims[i];
   TRY(ORT(GetTensorData, value, (const void **)&tensor.data));
@@ -38,7 +39,8 @@ static Status read_sequence(Invocation *call, const OrtValue *value, AddTensor *
   OrtAllocator *allocator;
   TRY(ORT(GetValueCount, value, &count));
   TRY(ORT(GetAllocatorWithDefaultOptions, &allocator));
-  OrtValue **copies = (OrtValue **)realloc((void *)call->copies, (call->copy_count + count + 1) * sizeof(OrtValue *));
+  OrtValue **copies = (OrtValue **)realloc((void *)call->copies,
+                                           (call->copy_count + count + 1) * sizeof(OrtValue *));
   if (!copies) return out_of_memory();
   call->copies = copies;
   for (size_t i = 0; i < count; i++) {
@@ -48,7 +50,8 @@ static Status read_sequence(Invocation *call, const OrtValue *value, AddTensor *
   return OK;
 }
 
-static Status read_input(void *context, int index, AddTensor *add, void *sink, ValueKind *out_kind) {
+static Status read_input(void *context, int index, AddTensor *add, void *sink,
+                         ValueKind *out_kind) {
   Invocation *call = context;
   const OrtValue *value;
   int is_present = 0, is_tensor = 0;
@@ -56,10 +59,13 @@ static Status read_input(void *context, int index, AddTensor *add, void *sink, V
   if (value) TRY(ORT(HasValue, value, &is_present));
   if (is_present) TRY(ORT(IsTensor, value, &is_tensor));
   *out_kind = is_tensor ? VALUE_TENSOR : is_present ? VALUE_SEQUENCE : VALUE_NONE;
-  return is_tensor ? read_tensor(value, add, sink) : is_present ? read_sequence(call, value, add, sink) : OK;
+  return is_tensor    ? read_tensor(value, add, sink)
+         : is_present ? read_sequence(call, value, add, sink)
+                      : OK;
 }
 
-static Status make_output(void *context, int index, const int64_t *dims, int rank, void **out_data) {
+static Status make_output(void *context, int index, const int64_t *dims, int rank,
+                          void **out_data) {
   const Invocation *call = context;
   OrtValue *value;
   TRY(ORT(KernelContext_GetOutput, call->context, index, dims, rank, &value));
@@ -69,13 +75,15 @@ static Status make_output(void *context, int index, const int64_t *dims, int ran
 static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContext *context) {
   (void)state;
   Invocation call = {.context = context};
-  Status status = program_run(((Partition *)info)->program, &(ProgramIo){&call, read_input, make_output});
+  Status status =
+      program_run(((Partition *)info)->program, &(ProgramIo){&call, read_input, make_output});
   while (call.copy_count) ort->ReleaseValue(call.copies[--call.copy_count]);
   free((void *)call.copies);
   return to_ort(status);
 }
 
-static OrtStatus *create_state(OrtNodeComputeInfo *info, OrtNodeComputeContext *context, void **out_state) {
+static OrtStatus *create_state(OrtNodeComputeInfo *info, OrtNodeComputeContext *context,
+                               void **out_state) {
   (void)context;
   *out_state = info;
   return NULL;
@@ -95,7 +103,8 @@ static void import(void *context) {
   job->model = import_model(&job->arena, job->graph, job->fused, NULL);
 }
 
-Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend, OrtNodeComputeInfo **out_info) {
+Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend,
+                      OrtNodeComputeInfo **out_info) {
   Partition *partition = malloc(sizeof *partition);
   if (!partition) return out_of_memory();
   *partition = (Partition){{ORT_API_VERSION, create_state, compute, release_state}, NULL};

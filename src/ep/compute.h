@@ -4,5 +4,6 @@
 #include "ep/api.h"
 #include "runtime/backend.h"
 
-MUST_USE Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend, OrtNodeComputeInfo **out_info);
+MUST_USE Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend,
+                               OrtNodeComputeInfo **out_info);
 void compute_destroy(OrtNodeComputeInfo *info);  // accepts NULL

@@ -18,7 +18,9 @@ typedef struct {
   OrtHardwareDevice *invented[MAX_GPUS];  // for the GPUs that ONNX Runtime does not list
 } Factory;
 
-static const char *get_name(const OrtEpFactory *factory) { return ((const Factory *)factory)->name; }
+static const char *get_name(const OrtEpFactory *factory) {
+  return ((const Factory *)factory)->name;
+}
 
 static const char *get_vendor(const OrtEpFactory *factory) {
   (void)factory;
@@ -54,16 +56,20 @@ static Status offer(const Offer *o, const OrtHardwareDevice *hardware, int devic
   OrtKeyValuePairs *options;
   ort->CreateKeyValuePairs(&options);
   ort->AddKeyValuePair(options, "device_id", number);
-  Status status = from_ort(ort_ep->CreateEpDevice(&o->factory->base, hardware, NULL, options, &o->devices[*o->count]));
+  Status status = from_ort(
+      ort_ep->CreateEpDevice(&o->factory->base, hardware, NULL, options, &o->devices[*o->count]));
   ort->ReleaseKeyValuePairs(options);
   *o->count += !status;
   return status;
 }
 
-static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType type, const char *pci_bus_id) {
+static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType type,
+                                       const char *pci_bus_id) {
   for (size_t i = 0; i < o->hardware_count; i++) {
     const char *bus = ort->GetKeyValue(ort->HardwareDevice_Metadata(o->hardware[i]), "pci_bus_id");
-    if (ort->HardwareDevice_Type(o->hardware[i]) == type && (!pci_bus_id || (bus && !strcasecmp(bus, pci_bus_id)))) return o->hardware[i];
+    if (ort->HardwareDevice_Type(o->hardware[i]) == type &&
+        (!pci_bus_id || (bus && !strcasecmp(bus, pci_bus_id))))
+      return o->hardware[i];
   }
   return NULL;
 }
@@ -71,7 +77,8 @@ static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType typ
 static Status offer_gpu(const Offer *o, const Gpu *gpu, OrtHardwareDevice **invented) {
   const OrtHardwareDevice *hardware = listed(o, OrtHardwareDeviceType_GPU, gpu->pci_bus_id);
   if (!hardware && !*invented)
-    TRY(from_ort(ort_ep->CreateHardwareDevice(OrtHardwareDeviceType_GPU, NVIDIA_ID, gpu->index, "NVIDIA", NULL, invented)));
+    TRY(from_ort(ort_ep->CreateHardwareDevice(OrtHardwareDeviceType_GPU, NVIDIA_ID, gpu->index,
+                                              "NVIDIA", NULL, invented)));
   const OrtMemoryInfo *results;
   TRY(result_memory_info(&results));
   TRY(offer(o, hardware ? hardware : *invented, gpu->index));
@@ -84,21 +91,27 @@ static Status offer_devices(const Offer *o, size_t most) {
   status_free(options_parse(o->factory->name, NULL, 0, &options));
   Gpu *gpus = NULL;
   int count = 0;
-  if (options.device != DEVICE_CPU && options.device != DEVICE_OFF) status_free(cuda_usable_gpus(&gpus, &count));
-  for (int i = 0; i < count && *o->count < most; i++) TRY(offer_gpu(o, &gpus[i], &o->factory->invented[i]));
+  if (options.device != DEVICE_CPU && options.device != DEVICE_OFF)
+    status_free(cuda_usable_gpus(&gpus, &count));
+  for (int i = 0; i < count && *o->count < most; i++)
+    TRY(offer_gpu(o, &gpus[i], &o->factory->invented[i]));
   const OrtHardwareDevice *cpu = listed(o, OrtHardwareDeviceType_CPU, NULL);
   return !count && cpu && most ? offer(o, cpu, 0) : OK;
 }
 
-static OrtStatus *get_devices(OrtEpFactory *factory, const OrtHardwareDevice *const *hardware, size_t hardware_count,
-                              OrtEpDevice **out_devices, size_t most, size_t *out_count) {
+static OrtStatus *get_devices(OrtEpFactory *factory, const OrtHardwareDevice *const *hardware,
+                              size_t hardware_count, OrtEpDevice **out_devices, size_t most,
+                              size_t *out_count) {
   *out_count = 0;
-  return to_ort(offer_devices(&(Offer){(Factory *)factory, hardware, hardware_count, out_devices, out_count}, most));
+  return to_ort(offer_devices(
+      &(Offer){(Factory *)factory, hardware, hardware_count, out_devices, out_count}, most));
 }
 
 // Of the devices given, a session runs on the one that `device_id` names.
-static OrtStatus *create_ep(OrtEpFactory *factory, const OrtHardwareDevice *const *hardware, const OrtKeyValuePairs *const *metadata,
-                            size_t count, const OrtSessionOptions *session, const OrtLogger *logger, OrtEp **out_ep) {
+static OrtStatus *create_ep(OrtEpFactory *factory, const OrtHardwareDevice *const *hardware,
+                            const OrtKeyValuePairs *const *metadata, size_t count,
+                            const OrtSessionOptions *session, const OrtLogger *logger,
+                            OrtEp **out_ep) {
   (void)hardware, (void)metadata, (void)count;
   return to_ort(provider_create(get_name(factory), session, logger, out_ep));
 }
@@ -108,13 +121,16 @@ static void release_ep(OrtEpFactory *factory, OrtEp *ep) {
   provider_destroy(ep);
 }
 
-static OrtStatus *create_allocator(OrtEpFactory *factory, const OrtMemoryInfo *info, const OrtKeyValuePairs *options, OrtAllocator **out_allocator) {
+static OrtStatus *create_allocator(OrtEpFactory *factory, const OrtMemoryInfo *info,
+                                   const OrtKeyValuePairs *options, OrtAllocator **out_allocator) {
   (void)factory, (void)options;
   *out_allocator = info ? result_allocator() : NULL;
   return NULL;
 }
 
-static void release_allocator(OrtEpFactory *factory, OrtAllocator *allocator) { (void)factory, (void)allocator; }
+static void release_allocator(OrtEpFactory *factory, OrtAllocator *allocator) {
+  (void)factory, (void)allocator;
+}
 
 static OrtStatus *create_transfer(OrtEpFactory *factory, OrtDataTransferImpl **out_transfer) {
   (void)factory;
@@ -134,10 +150,13 @@ ORT_MLX_API OrtStatus *ReleaseEpFactory(OrtEpFactory *base) {
 // Asking for an API that the runtime lacks makes it print, so its version is read first.
 static OrtStatus *connect_api(const OrtApiBase *base) {
   char *rest;
-  long major = strtol(base->GetVersionString(), &rest, 10), minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
+  long major = strtol(base->GetVersionString(), &rest, 10),
+       minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
   if (major == 1 && minor < ORT_API_VERSION) {
     char message[256];
-    snprintf(message, sizeof message, "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION, base->GetVersionString());
+    snprintf(message, sizeof message,
+             "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION,
+             base->GetVersionString());
     return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
   ort = base->GetApi(ORT_API_VERSION);
@@ -145,8 +164,9 @@ static OrtStatus *connect_api(const OrtApiBase *base) {
   return NULL;
 }
 
-ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *base, const OrtLogger *logger,
-                                         OrtEpFactory **out_factories, size_t most, size_t *out_count) {
+ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *base,
+                                         const OrtLogger *logger, OrtEpFactory **out_factories,
+                                         size_t most, size_t *out_count) {
   (void)logger;
   *out_count = 0;
   OrtStatus *status = connect_api(base);
@@ -158,10 +178,17 @@ ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *bas
     free(copy);
     return to_ort(out_of_memory());
   }
-  *factory = (Factory){.base = {.ort_version_supported = ORT_API_VERSION, .GetName = get_name, .GetVendor = get_vendor,
-                                .GetSupportedDevices = get_devices, .CreateEp = create_ep, .ReleaseEp = release_ep,
-                                .GetVendorId = get_vendor_id, .GetVersion = get_version, .CreateAllocator = create_allocator,
-                                .ReleaseAllocator = release_allocator, .CreateDataTransfer = create_transfer,
+  *factory = (Factory){.base = {.ort_version_supported = ORT_API_VERSION,
+                                .GetName = get_name,
+                                .GetVendor = get_vendor,
+                                .GetSupportedDevices = get_devices,
+                                .CreateEp = create_ep,
+                                .ReleaseEp = release_ep,
+                                .GetVendorId = get_vendor_id,
+                                .GetVersion = get_version,
+                                .CreateAllocator = create_allocator,
+                                .ReleaseAllocator = release_allocator,
+                                .CreateDataTransfer = create_transfer,
                                 .IsStreamAware = is_stream_aware},
                        .name = copy};
   out_factories[(*out_count)++] = &factory->base;

@@ -19,14 +19,18 @@ typedef struct {
 
 #define CALL(im, name, ...) arena_check((im)->arena, ORT(name, __VA_ARGS__))
 
-// Declares `items` and `count`, and fills them by a pair of calls such as Node_GetNumInputs and Node_GetInputs.
-#define LIST(im, Type, items, count, Owner, what, owner)   \
-  size_t count;                                            \
-  CALL(im, Owner##_GetNum##what, owner, &(count));         \
-  const Type **items = NEW((im)->arena, const Type *, count); /* NOLINT(bugprone-macro-parentheses) */ \
+// Declares `items` and `count`, and fills them by a pair of calls such as Node_GetNumInputs and
+// Node_GetInputs.
+#define LIST(im, Type, items, count, Owner, what, owner)                              \
+  size_t count;                                                                       \
+  CALL(im, Owner##_GetNum##what, owner, &(count));                                    \
+  const Type **items =                                                                \
+      NEW((im)->arena, const Type *, count); /* NOLINT(bugprone-macro-parentheses) */ \
   CALL(im, Owner##_Get##what, owner, items, count)
 
-static const char *copy_text(Importer *im, const char *text) { return arena_copy(im->arena, text, strlen(text) + 1); }
+static const char *copy_text(Importer *im, const char *text) {
+  return arena_copy(im->arena, text, strlen(text) + 1);
+}
 
 static void import_tensor_type(Importer *im, const OrtTypeInfo *info, OnnxType *type) {
   const OrtTensorTypeAndShapeInfo *tensor;
@@ -131,23 +135,27 @@ static OnnxValue *resolve(Importer *im, Scope *scope, const OrtValueInfo *info) 
   CALL(im, ValueInfo_IsConstantInitializer, info, &is_constant);
   CALL(im, ValueInfo_IsFromOuterScope, info, &is_outer);
   // A body's own constant hides an outer value of its name.
-  OnnxValue *value = is_constant && !is_outer ? map_get(&scope->names, name, strlen(name)) : find(im, scope, name);
+  OnnxValue *value =
+      is_constant && !is_outer ? map_get(&scope->names, name, strlen(name)) : find(im, scope, name);
   if (value) return value;
   if (is_constant) return define_constant(im, scope, info);
-  if (im->with_data) arena_raise(im->arena, fail(STATUS_INTERNAL, "value '%s' is used before it is set", name));
+  if (im->with_data)
+    arena_raise(im->arena, fail(STATUS_INTERNAL, "value '%s' is used before it is set", name));
   while (scope->outer) scope = scope->outer;
   return define(im, scope, info);  // an initializer that the caller may override
 }
 
 static void import_strings(Importer *im, OnnxAttr *attr, const char *data, size_t size) {
   VEC(const char *) strings = {0};
-  for (size_t at = 0; at < size || (attr->type == ATTR_STRING && !strings.count); at += strlen(data + at) + 1)
+  for (size_t at = 0; at < size || (attr->type == ATTR_STRING && !strings.count);
+       at += strlen(data + at) + 1)
     VEC_PUSH(im->arena, strings, data + at);
   attr->strings = strings.items;
   attr->count = strings.count;
 }
 
-static void import_attribute_data(Importer *im, const OrtOpAttr *source, OrtOpAttrType type, OnnxAttr *attr) {
+static void import_attribute_data(Importer *im, const OrtOpAttr *source, OrtOpAttrType type,
+                                  OnnxAttr *attr) {
   size_t size = 0;
   status_free(ORT(ReadOpAttr, source, type, NULL, 0, &size));  // it fails, and gives the size
   char *data = NEW(im->arena, char, size + 1);
@@ -170,7 +178,8 @@ static OnnxAttr import_attribute(Importer *im, const OrtOpAttr *source) {
   OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
   CALL(im, OpAttr_GetName, source, &name);
   status_free(ORT(OpAttr_GetType, source, &type));  // it fails on the kinds that it has no name for
-  OnnxAttr attr = {.name = copy_text(im, name), .type = (int)type < COUNT_OF(types) ? types[type] : ATTR_OTHER};
+  OnnxAttr attr = {.name = copy_text(im, name),
+                   .type = (int)type < COUNT_OF(types) ? types[type] : ATTR_OTHER};
   if (attr.type == ATTR_TENSOR) {
     OrtValue *value;
     CALL(im, OpAttr_GetTensorAttributeAsOrtValue, source, &value);
@@ -183,7 +192,8 @@ static OnnxAttr import_attribute(Importer *im, const OrtOpAttr *source) {
   return attr;
 }
 
-static const OrtNode **import_graph(Importer *im, Scope *scope, const OrtGraph *source, const OrtNode *fused, OnnxGraph *graph);
+static const OrtNode **import_graph(Importer *im, Scope *scope, const OrtGraph *source,
+                                    const OrtNode *fused, OnnxGraph *graph);
 
 static void import_bodies(Importer *im, Scope *scope, const OrtNode *source, OnnxNode *node) {
   size_t count;
@@ -193,7 +203,8 @@ static void import_bodies(Importer *im, Scope *scope, const OrtNode *source, Onn
   const char **names = NEW(im->arena, const char *, count);
   CALL(im, Node_GetSubgraphs, source, bodies, count, names);
   if (scope->depth == MAX_NESTING)
-    arena_raise(im->arena, fail(STATUS_UNSUPPORTED, "%s: bodies nest more than %d deep", node->label, MAX_NESTING));
+    arena_raise(im->arena, fail(STATUS_UNSUPPORTED, "%s: bodies nest more than %d deep",
+                                node->label, MAX_NESTING));
   for (size_t i = 0; i < count; i++) {
     OnnxAttr *attr = (OnnxAttr *)onnx_attr(node, names[i]);
     attr->graph = NEW(im->arena, OnnxGraph, 1);
@@ -215,37 +226,50 @@ static OnnxNode import_node(Importer *im, Scope *scope, const OrtNode *source) {
   node.op = copy_text(im, op);
   node.domain = copy_text(im, strcmp(domain, "ai.onnx") ? domain : "");
   node.label = arena_format(im->arena, "node '%s' (%s)", node.name, op);
-  for (size_t i = 0; i < input_count; i++) VEC_PUSH(im->arena, node.inputs, resolve(im, scope, inputs[i]));
-  for (size_t i = 0; i < attr_count; i++) VEC_PUSH(im->arena, node.attrs, import_attribute(im, attrs[i]));
+  for (size_t i = 0; i < input_count; i++)
+    VEC_PUSH(im->arena, node.inputs, resolve(im, scope, inputs[i]));
+  for (size_t i = 0; i < attr_count; i++)
+    VEC_PUSH(im->arena, node.attrs, import_attribute(im, attrs[i]));
   import_bodies(im, scope, source, &node);
-  for (size_t i = 0; i < output_count; i++) VEC_PUSH(im->arena, node.outputs, define(im, scope, outputs[i]));
+  for (size_t i = 0; i < output_count; i++)
+    VEC_PUSH(im->arena, node.outputs, define(im, scope, outputs[i]));
   return node;
 }
 
-static const OrtNode **import_nodes(Importer *im, Scope *scope, const OrtGraph *source, OnnxGraph *graph) {
+static const OrtNode **import_nodes(Importer *im, Scope *scope, const OrtGraph *source,
+                                    OnnxGraph *graph) {
   LIST(im, OrtNode, nodes, count, Graph, Nodes, source);
-  for (size_t i = 0; i < count; i++) VEC_PUSH(im->arena, graph->nodes, import_node(im, scope, nodes[i]));
+  for (size_t i = 0; i < count; i++)
+    VEC_PUSH(im->arena, graph->nodes, import_node(im, scope, nodes[i]));
   return nodes;
 }
 
-static const OrtNode **import_graph(Importer *im, Scope *scope, const OrtGraph *source, const OrtNode *fused, OnnxGraph *graph) {
+static const OrtNode **import_graph(Importer *im, Scope *scope, const OrtGraph *source,
+                                    const OrtNode *fused, OnnxGraph *graph) {
   size_t input_count, output_count;
-  arena_check(im->arena, fused ? ORT(Node_GetNumInputs, fused, &input_count) : ORT(Graph_GetNumInputs, source, &input_count));
-  arena_check(im->arena, fused ? ORT(Node_GetNumOutputs, fused, &output_count) : ORT(Graph_GetNumOutputs, source, &output_count));
-  const OrtValueInfo **inputs = NEW(im->arena, const OrtValueInfo *, input_count), **outputs = NEW(im->arena, const OrtValueInfo *, output_count);
-  arena_check(im->arena, fused ? ORT(Node_GetInputs, fused, inputs, input_count) : ORT(Graph_GetInputs, source, inputs, input_count));
-  arena_check(im->arena, fused ? ORT(Node_GetOutputs, fused, outputs, output_count) : ORT(Graph_GetOutputs, source, outputs, output_count));
+  arena_check(im->arena, fused ? ORT(Node_GetNumInputs, fused, &input_count)
+                               : ORT(Graph_GetNumInputs, source, &input_count));
+  arena_check(im->arena, fused ? ORT(Node_GetNumOutputs, fused, &output_count)
+                               : ORT(Graph_GetNumOutputs, source, &output_count));
+  const OrtValueInfo **inputs = NEW(im->arena, const OrtValueInfo *, input_count),
+                     **outputs = NEW(im->arena, const OrtValueInfo *, output_count);
+  arena_check(im->arena, fused ? ORT(Node_GetInputs, fused, inputs, input_count)
+                               : ORT(Graph_GetInputs, source, inputs, input_count));
+  arena_check(im->arena, fused ? ORT(Node_GetOutputs, fused, outputs, output_count)
+                               : ORT(Graph_GetOutputs, source, outputs, output_count));
   for (size_t i = 0; i < input_count; i++) {
     bool is_constant = false;  // before IR version 4, initializers are listed as inputs too
     if (!fused) CALL(im, ValueInfo_IsConstantInitializer, inputs[i], &is_constant);
     if (!is_constant) VEC_PUSH(im->arena, graph->inputs, define(im, scope, inputs[i]));
   }
   const OrtNode **nodes = import_nodes(im, scope, source, graph);
-  for (size_t i = 0; i < output_count; i++) VEC_PUSH(im->arena, graph->outputs, resolve(im, scope, outputs[i]));
+  for (size_t i = 0; i < output_count; i++)
+    VEC_PUSH(im->arena, graph->outputs, resolve(im, scope, outputs[i]));
   return nodes;
 }
 
-OnnxModel *import_model(Arena *arena, const OrtGraph *graph, const OrtNode *fused, const OrtNode ***out_nodes) {
+OnnxModel *import_model(Arena *arena, const OrtGraph *graph, const OrtNode *fused,
+                        const OrtNode ***out_nodes) {
   Importer im = {arena, NEW(arena, OnnxModel, 1), fused != NULL};
   const OrtNode **nodes = import_graph(&im, &(Scope){0}, graph, fused, &im.model->graph);
   if (out_nodes) *out_nodes = nodes;

@@ -23,12 +23,14 @@ int ort_mlx_status(const char *device, OrtMlxStatus *out_status) {
   SET_TEXT(out_status->policy, policies[options.device]);
   SET_TEXT(out_status->backend, selection.gpu ? "cuda" : "cpu");
   SET_TEXT(out_status->device_name, selection.gpu ? selection.gpu->name : "CPU");
-  if (selection.trouble && (selection.has_driver || options.device == DEVICE_GPU)) SET_TEXT(out_status->warning, selection.trouble->message);
+  if (selection.trouble && (selection.has_driver || options.device == DEVICE_GPU))
+    SET_TEXT(out_status->warning, selection.trouble->message);
   out_status->gpu_active = selection.gpu != NULL;
   status_free(selection.trouble);
   return 0;
 }
 
 void ort_mlx_counters(OrtMlxCounters *out_counters) {
-  *out_counters = (OrtMlxCounters){counters.lowerings, counters.replays, counters.kernels_compiled, counters.pinned_bytes, counters.device_bytes};
+  *out_counters = (OrtMlxCounters){counters.lowerings, counters.replays, counters.kernels_compiled,
+                                   counters.pinned_bytes, counters.device_bytes};
 }

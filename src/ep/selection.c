@@ -10,22 +10,26 @@ Selection select_device(const Options *options) {
   Status trouble = cuda_usable_gpus(&gpus, &count);
   for (int i = 0; i < count; i++)
     if (gpus[i].index == options->device_id) return (Selection){&gpus[i], OK, true};
-  if (!trouble) trouble = fail(STATUS_INVALID, "device_id is %" PRId64 ", which is none of the %d usable GPUs", options->device_id, count);
+  if (!trouble)
+    trouble = fail(STATUS_INVALID, "device_id is %" PRId64 ", which is none of the %d usable GPUs",
+                   options->device_id, count);
   return (Selection){NULL, trouble, cuda_driver_is_installed()};
 }
 
 static bool computes_in_bfloat16(const OnnxNode *node) {
   const OnnxValue *result = onnx_value(&node->outputs, 0);
-  static const char *const arithmetic[] = {"Add", "Sub", "Mul", "Div", "MatMul", "Gemm", "Conv", "Sigmoid", "Softmax"};
+  static const char *const arithmetic[] = {"Add",  "Sub",  "Mul",     "Div",    "MatMul",
+                                           "Gemm", "Conv", "Sigmoid", "Softmax"};
   for (int i = 0; result && result->type.dtype == BF16 && i < COUNT_OF(arithmetic); i++)
     if (!strcmp(node->op, arithmetic[i])) return true;
   return false;
 }
 
 bool cpu_provider_lacks(const OnnxGraph *graph) {
-  FOR_EACH(node, graph->nodes) {
+  FOR_EACH (node, graph->nodes) {
     if (computes_in_bfloat16(node)) return true;
-    FOR_EACH(attr, node->attrs) if (attr->graph && cpu_provider_lacks(attr->graph)) return true;
+    FOR_EACH (attr, node->attrs)
+      if (attr->graph && cpu_provider_lacks(attr->graph)) return true;
   }
   return false;
 }

@@ -5,8 +5,8 @@
 #include "onnx/model.h"
 
 typedef struct Selection {
-  Gpu *gpu;        // or NULL for the CPU
-  Status trouble;  // why no GPU is used, if one was wanted; the caller frees it
+  Gpu *gpu;         // or NULL for the CPU
+  Status trouble;   // why no GPU is used, if one was wanted; the caller frees it
   bool has_driver;  // if so, `trouble` is worth a warning under `auto`
 } Selection;
 

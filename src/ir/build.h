@@ -36,7 +36,9 @@ static inline Node *ir_add(Graph *g, Node *a, Node *b) { return ir_binary(g, OP_
 static inline Node *ir_sub(Graph *g, Node *a, Node *b) { return ir_binary(g, OP_SUB, a, b); }
 static inline Node *ir_mul(Graph *g, Node *a, Node *b) { return ir_binary(g, OP_MUL, a, b); }
 static inline Node *ir_div(Graph *g, Node *a, Node *b) { return ir_binary(g, OP_DIV, a, b); }
-static inline Node *ir_is_nan(Graph *g, Node *x) { return ir_unary(g, OP_NOT, ir_binary(g, OP_EQ, x, x)); }
+static inline Node *ir_is_nan(Graph *g, Node *x) {
+  return ir_unary(g, OP_NOT, ir_binary(g, OP_EQ, x, x));
+}
 
 // ---- Checks. Every index and divisor from a user's data passes one.
 
@@ -64,7 +66,8 @@ Node *ir_slice(Graph *g, Node *x, int64_t axis, Sym *start, Sym *count, int64_t 
 Node *ir_part(Graph *g, Node *x, int64_t axis, int64_t start, int64_t count);
 Node *ir_flip(Graph *g, Node *x, int64_t axis);
 // `count` windows of `size` taps, all of which must exist.
-Node *ir_windows(Graph *g, Node *x, int64_t axis, Sym *count, Sym *size, Sym *stride, Sym *dilation);
+Node *ir_windows(Graph *g, Node *x, int64_t axis, Sym *count, Sym *size, Sym *stride,
+                 Sym *dilation);
 Node *ir_concat(Graph *g, Node **parts, int count, int64_t axis);
 Node *ir_concat2(Graph *g, Node *a, Node *b, int64_t axis);
 // Negative amounts crop. `value` is a scalar, or NULL for zero.

@@ -28,7 +28,8 @@ Node *ir_table(Graph *g, DType dtype, Shape shape, const void *elements) {
   if (!bytes) return ir_host(g, dtype, shape, NULL);
   void **slot = map_slot(g->arena, &g->tables, elements, bytes);
   if (!*slot) {
-    Constant table = {hash_bytes(0, elements, bytes), bytes, arena_copy(g->arena, elements, bytes), NULL};
+    Constant table = {hash_bytes(0, elements, bytes), bytes, arena_copy(g->arena, elements, bytes),
+                      NULL};
     *slot = arena_copy(g->arena, &table, sizeof table);
   }
   return ir_constant(g, dtype, shape, *slot);
@@ -71,7 +72,8 @@ Node *ir_full(Graph *g, DType dtype, Shape shape, double value) {
 
 Node *ir_iota(Graph *g, DType dtype, Sym *count) {
   DType counter = dtype == I64 ? I64 : I32;
-  return ir_cast(g, ir_node(g, &(Node){.op = OP_IOTA, .dtype = counter, .shape = SHAPE(count)}), dtype);
+  return ir_cast(g, ir_node(g, &(Node){.op = OP_IOTA, .dtype = counter, .shape = SHAPE(count)}),
+                 dtype);
 }
 
 Node *ir_iota_along(Graph *g, DType dtype, Sym *count, int axis, int rank) {
@@ -108,7 +110,8 @@ static void require_same_type(Graph *g, const Node *a, const Node *b) {
 static Node *map(Graph *g, Op op, DType dtype, Node **operands, int count) {
   Shape shape = operands[0]->shape;
   for (int i = 1; i < count; i++) shape = shape_broadcast(g, &shape, &operands[i]->shape);
-  return ir_node(g, &(Node){.op = op, .dtype = dtype, .shape = shape, .count = count, .in = operands});
+  return ir_node(g,
+                 &(Node){.op = op, .dtype = dtype, .shape = shape, .count = count, .in = operands});
 }
 
 Node *ir_unary(Graph *g, Op op, Node *x) {
@@ -123,15 +126,19 @@ Node *ir_binary(Graph *g, Op op, Node *a, Node *b) {
   return map(g, op, op >= OP_EQ && op <= OP_LE ? BOOL : a->dtype, (Node *[]){a, b}, 2);
 }
 
-Node *ir_with(Graph *g, Op op, Node *a, double b) { return ir_binary(g, op, a, ir_float(g, a->dtype, b)); }
+Node *ir_with(Graph *g, Op op, Node *a, double b) {
+  return ir_binary(g, op, a, ir_float(g, a->dtype, b));
+}
 
 Node *ir_select(Graph *g, Node *condition, Node *if_true, Node *if_false) {
   require_same_type(g, if_true, if_false);
-  return map(g, OP_SELECT, if_true->dtype, (Node *[]){ir_cast(g, condition, BOOL), if_true, if_false}, 3);
+  return map(g, OP_SELECT, if_true->dtype,
+             (Node *[]){ir_cast(g, condition, BOOL), if_true, if_false}, 3);
 }
 
 Node *ir_cast(Graph *g, Node *x, DType dtype) {
-  if (dtype_carrier(dtype) != dtype || !dtype) ir_fail(g, "cannot compute in %s", dtype_name(dtype));
+  if (dtype_carrier(dtype) != dtype || !dtype)
+    ir_fail(g, "cannot compute in %s", dtype_name(dtype));
   return x->dtype == dtype ? x : map(g, OP_CAST, dtype, &x, 1);
 }
 
@@ -145,13 +152,15 @@ Node *ir_widen(Graph *g, Node *x) { return ir_cast(g, x, dtype_accumulator(x->dt
 
 Status check_failure(const char *what, int64_t value, int64_t limit) {
   if (limit < 0) return fail(STATUS_INVALID, "%s (found %" PRId64 ")", what, value);
-  return fail(STATUS_INVALID, "%s (found %" PRId64 ", and the size is %" PRId64 ")", what, value, limit);
+  return fail(STATUS_INVALID, "%s (found %" PRId64 ", and the size is %" PRId64 ")", what, value,
+              limit);
 }
 
 Node *ir_check(Graph *g, Node *x, Node *ok, int64_t harmless, const char *what, Sym *limit) {
   Shape shape = shape_broadcast(g, &x->shape, &ok->shape);
-  return ir_node(g, &(Node){OP_CHECK, x->dtype, shape, 2, (Node *[]){x, ok},
-                            .attrs.check = {what, g->origin, limit ? limit : sym_int(g, -1), harmless}});
+  return ir_node(
+      g, &(Node){OP_CHECK, x->dtype, shape, 2, (Node *[]){x, ok},
+                 .attrs.check = {what, g->origin, limit ? limit : sym_int(g, -1), harmless}});
 }
 
 Node *ir_check_index(Graph *g, Node *indices, Sym *size) {

@@ -46,7 +46,8 @@ Node *ir_squeeze(Graph *g, Node *x, uint32_t axes) {
 }
 
 Node *ir_with_rank(Graph *g, Node *x, int rank) {
-  if (ir_rank(x) > rank) ir_fail(g, "shape %s has more than %d axes", shape_text(g, &x->shape), rank);
+  if (ir_rank(x) > rank)
+    ir_fail(g, "shape %s has more than %d axes", shape_text(g, &x->shape), rank);
   Shape shape = {0};
   while (shape.rank + ir_rank(x) < rank) shape_push(g, &shape, sym_int(g, 1));
   shape_extend(g, &shape, &x->shape, 0, ir_rank(x));
@@ -56,7 +57,8 @@ Node *ir_with_rank(Graph *g, Node *x, int rank) {
 Node *ir_broadcast(Graph *g, Node *x, Shape shape) {
   Shape joint = shape_broadcast(g, &x->shape, &shape);
   if (!shape_guard_equal(g, &joint, &shape))
-    ir_fail(g, "shape %s does not broadcast to %s", shape_text(g, &x->shape), shape_text(g, &shape));
+    ir_fail(g, "shape %s does not broadcast to %s", shape_text(g, &x->shape),
+            shape_text(g, &shape));
   Node proto = view_of(OP_BROADCAST, &x, shape);
   return ir_node(g, &proto);
 }
@@ -100,12 +102,14 @@ Node *ir_slice(Graph *g, Node *x, int64_t axis, Sym *start, Sym *count, int64_t 
     proto.attrs.slice.step[i] = 1;
   }
   // Any longer step takes one element at most.
-  if (!sym_is(count, 1)) proto.attrs.slice.step[at] = max64(min64(step, MAX_DIMENSION), -MAX_DIMENSION);
+  if (!sym_is(count, 1))
+    proto.attrs.slice.step[at] = max64(min64(step, MAX_DIMENSION), -MAX_DIMENSION);
   proto.shape.dim[at] = count;
   if (count->value > 0) {
     require_element(g, x, at, start);
-    require_element(g, x, at,
-                    sym_add(g, start, sym_times(g, sym_plus(g, count, -1), proto.attrs.slice.step[at])));
+    require_element(
+        g, x, at,
+        sym_add(g, start, sym_times(g, sym_plus(g, count, -1), proto.attrs.slice.step[at])));
   }
   return ir_node(g, &proto);
 }
@@ -119,11 +123,13 @@ Node *ir_flip(Graph *g, Node *x, int64_t axis) {
   return ir_slice(g, x, axis, sym_plus(g, count, -1), count, -1);
 }
 
-Node *ir_windows(Graph *g, Node *x, int64_t axis, Sym *count, Sym *size, Sym *stride, Sym *dilation) {
+Node *ir_windows(Graph *g, Node *x, int64_t axis, Sym *count, Sym *size, Sym *stride,
+                 Sym *dilation) {
   int at = ir_axis(g, axis, ir_rank(x));
   Sym *steps[] = {stride, dilation};
   for (int i = 0; i < 2; i++)
-    if (guard_less(g, steps[i], sym_int(g, 1)) || guard_less(g, sym_int(g, MAX_DIMENSION), steps[i]))
+    if (guard_less(g, steps[i], sym_int(g, 1)) ||
+        guard_less(g, sym_int(g, MAX_DIMENSION), steps[i]))
       ir_fail(g, "a stride or dilation is %" PRId64, steps[i]->value);
   Shape shape = {0};
   shape_extend(g, &shape, &x->shape, 0, at);
@@ -131,9 +137,11 @@ Node *ir_windows(Graph *g, Node *x, int64_t axis, Sym *count, Sym *size, Sym *st
   shape_push(g, &shape, size);
   shape_extend(g, &shape, &x->shape, at + 1, ir_rank(x));
   if (count->value > 0 && size->value > 0)
-    require_element(g, x, at, sym_add(g, sym_mul(g, sym_plus(g, count, -1), stride),
-                                      sym_mul(g, sym_plus(g, size, -1), dilation)));
-  return ir_node(g, &(Node){OP_WINDOWS, x->dtype, shape, 1, &x, .attrs.windows = {at, stride, dilation}});
+    require_element(g, x, at,
+                    sym_add(g, sym_mul(g, sym_plus(g, count, -1), stride),
+                            sym_mul(g, sym_plus(g, size, -1), dilation)));
+  return ir_node(
+      g, &(Node){OP_WINDOWS, x->dtype, shape, 1, &x, .attrs.windows = {at, stride, dilation}});
 }
 
 Node *ir_concat(Graph *g, Node **parts, int count, int64_t axis) {
@@ -194,5 +202,6 @@ Node *ir_gather(Graph *g, Node *x, Node *indices, int64_t axis) {
   shape_extend(g, &shape, &x->shape, at + 1, ir_rank(x));
   if (shape_is_empty(&x->shape) && !shape_is_empty(&shape))
     ir_fail(g, "an index is out of range: the axis is empty");
-  return ir_node(g, &(Node){OP_GATHER, x->dtype, shape, 2, (Node *[]){x, indices}, .attrs.gather = {at}});
+  return ir_node(
+      g, &(Node){OP_GATHER, x->dtype, shape, 2, (Node *[]){x, indices}, .attrs.gather = {at}});
 }

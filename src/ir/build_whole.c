@@ -34,13 +34,16 @@ Node *ir_argmax(Graph *g, Node *x, int64_t axis, bool smallest) {
 
 Node *ir_cumulate(Graph *g, Op combine, Node *x, int64_t axis, bool reverse, bool exclusive) {
   Node *wide = ir_widen(g, x);
-  Node proto = {OP_CUMULATE, wide->dtype, x->shape, 1, &wide,
-                .attrs.cumulate = {combine, ir_axis(g, axis, ir_rank(x)), reverse, exclusive}};
+  Node proto = {
+      OP_CUMULATE, wide->dtype,
+      x->shape,    1,
+      &wide,       .attrs.cumulate = {combine, ir_axis(g, axis, ir_rank(x)), reverse, exclusive}};
   return ir_cast(g, ir_node(g, &proto), x->dtype);
 }
 
 Node *ir_argsort(Graph *g, Node *x, int64_t axis) {
-  return ir_node(g, &(Node){OP_ARGSORT, I64, x->shape, 1, &x, .attrs.argsort = {ir_axis(g, axis, ir_rank(x))}});
+  return ir_node(g, &(Node){OP_ARGSORT, I64, x->shape, 1, &x,
+                            .attrs.argsort = {ir_axis(g, axis, ir_rank(x))}});
 }
 
 Node *ir_scatter(Graph *g, Op combine, Node *x, Node *indices, Node *updates) {
@@ -76,7 +79,8 @@ Node *ir_matmul(Graph *g, Node *a, Node *b) {
   shape_push(g, &shape, ir_dim(g, a, -2));
   shape_push(g, &shape, ir_dim(g, b, -1));
   if (sym_is(ir_dim(g, a, -1), 0)) return ir_full(g, a->dtype, shape, 0);
-  return ir_node(g, &(Node){.op = OP_MATMUL, .dtype = a->dtype, .shape = shape, .count = 2, .in = operands});
+  return ir_node(
+      g, &(Node){.op = OP_MATMUL, .dtype = a->dtype, .shape = shape, .count = 2, .in = operands});
 }
 
 Node *ir_pick(Graph *g, Node *several, int result, DType dtype, Shape shape) {
@@ -97,16 +101,17 @@ static void close_body(Graph *g, Region *body, NodeList *operands) {
   NodeList order = region_order(g, body);
   Node **inside = NEW(g->arena, Node *, g->node_count);
   bool *varies = NEW(g->arena, bool, g->node_count);
-  FOR_EACH(arg, body->args) inside[(*arg)->id] = *arg, varies[(*arg)->id] = true;
-  FOR_EACH(each, order) {
+  FOR_EACH (arg, body->args) inside[(*arg)->id] = *arg, varies[(*arg)->id] = true;
+  FOR_EACH (each, order) {
     Node *node = *each;
     for (int i = 0; i < node->count; i++) varies[node->id] |= varies[node->in[i]->id];
     if (!varies[node->id] || !node->count) continue;
     Node **mapped = NEW(g->arena, Node *, node->count);
-    for (int i = 0; i < node->count; i++) mapped[i] = capture(g, body, operands, inside, node->in[i]);
+    for (int i = 0; i < node->count; i++)
+      mapped[i] = capture(g, body, operands, inside, node->in[i]);
     inside[node->id] = ir_rebuild(g, node, mapped);
   }
-  FOR_EACH(result, body->results) *result = capture(g, body, operands, inside, *result);
+  FOR_EACH (result, body->results) *result = capture(g, body, operands, inside, *result);
 }
 
 void ir_loop(Graph *g, Sym *trips, Node **values, int carried, int stacked, LoopBody *body,
@@ -132,7 +137,8 @@ void ir_loop(Graph *g, Sym *trips, Node **values, int carried, int stacked, Loop
   for (int i = 0; i < carried + stacked; i++) {
     Shape shape = i < carried ? SCALAR_SHAPE : SHAPE(runs ? trips : sym_int(g, 0));
     shape_extend(g, &shape, &values[i]->shape, 0, ir_rank(values[i]));
-    values[i] = i < carried && !runs ? operands.items[i] : ir_pick(g, loop, i, values[i]->dtype, shape);
+    values[i] =
+        i < carried && !runs ? operands.items[i] : ir_pick(g, loop, i, values[i]->dtype, shape);
   }
 }
 
@@ -144,7 +150,10 @@ Node *ir_token(Graph *g) {
 Node *ir_effect(Graph *g, Node *x) {
   Node *token = ir_token(g);
   if (!shape_is_empty(&x->shape))
-    g->token = ir_node(g, &(Node){.op = OP_AFTER, .dtype = token->dtype, .shape = token->shape,
-                                  .count = 2, .in = (Node *[]){token, x}});
+    g->token = ir_node(g, &(Node){.op = OP_AFTER,
+                                  .dtype = token->dtype,
+                                  .shape = token->shape,
+                                  .count = 2,
+                                  .in = (Node *[]){token, x}});
   return x;
 }

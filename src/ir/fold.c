@@ -47,9 +47,11 @@ static Sym *element_at(Graph *g, const Node *x, const int64_t *at, int rank) {
 
 static Sym *fold_map(Graph *g, const Node *node, const Point *point) {
   Sym *operands[3] = {0};
-  for (int i = 0; i < node->count; i++) operands[i] = element_at(g, node->in[i], point->at, ir_rank(node));
+  for (int i = 0; i < node->count; i++)
+    operands[i] = element_at(g, node->in[i], point->at, ir_rank(node));
   if (node->op != OP_CHECK)
-    return sym_apply(g, node->op, node->in[0]->dtype, node->dtype, operands[0], operands[1], operands[2]);
+    return sym_apply(g, node->op, node->in[0]->dtype, node->dtype, operands[0], operands[1],
+                     operands[2]);
   if (operands[0] && operands[1] && !guard(g, operands[1]))
     arena_raise(g->arena, check_failure(node->attrs.check.what, operands[0]->value,
                                         node->attrs.check.limit->value));
@@ -62,7 +64,8 @@ static Sym *fold_gather(Graph *g, const Node *node, const Point *point) {
   Point source = *point;
   for (int i = axis + 1; i < ir_rank(x); i++) source.at[i] = point->at[i + added];
   source.at[axis] = guard_value(g, element_at(g, indices, point->at + axis, ir_rank(indices)));
-  if (source.at[axis] < 0 || source.at[axis] >= extent(x, axis)) ir_fail(g, "an index is out of range");
+  if (source.at[axis] < 0 || source.at[axis] >= extent(x, axis))
+    ir_fail(g, "an index is out of range");
   return element_at(g, x, source.at, ir_rank(x));
 }
 
@@ -76,7 +79,8 @@ static Sym *fold_reduce(Graph *g, const Node *node, const Point *point) {
       belongs &= (node->attrs.reduce.axes & axis_bit(i)) || source.at[i] == point->at[i];
     if (!belongs) continue;
     Sym *next = element(g, x, index);
-    total = total ? sym_apply(g, node->attrs.reduce.combine, x->dtype, x->dtype, total, next, NULL) : next;
+    total = total ? sym_apply(g, node->attrs.reduce.combine, x->dtype, x->dtype, total, next, NULL)
+                  : next;
   }
   return total;
 }
@@ -96,10 +100,12 @@ static Sym *fold_element(Graph *g, const Node *node, int64_t index) {
       break;
     case OP_SLICE:
       for (int i = 0; i < rank; i++)
-        source.at[i] = guard_value(g, node->attrs.slice.start[i]) + point.at[i] * node->attrs.slice.step[i];
+        source.at[i] =
+            guard_value(g, node->attrs.slice.start[i]) + point.at[i] * node->attrs.slice.step[i];
       break;
     case OP_CONCAT:
-      for (int axis = (int)node->attrs.concat.axis; source.at[axis] >= extent(*operand, axis); operand++)
+      for (int axis = (int)node->attrs.concat.axis; source.at[axis] >= extent(*operand, axis);
+           operand++)
         source.at[axis] -= extent(*operand, axis);
       break;
     default: return fold_map(g, node, &point);
@@ -142,7 +148,8 @@ static Node *compute(Graph *g, const Node *node) {
 }
 
 Node *fold_on_host(Graph *g, const Node *proto) {
-  if (!can_fold(proto) || !shape_is_static(&proto->shape) || shape_count_now(&proto->shape) > MAX_FOLDED)
+  if (!can_fold(proto) || !shape_is_static(&proto->shape) ||
+      shape_count_now(&proto->shape) > MAX_FOLDED)
     return NULL;
   // A float that is spread out stays one number, which patterns and kernels can see.
   if (proto->op == OP_BROADCAST && dtype_is_float(proto->dtype)) return NULL;
@@ -154,7 +161,8 @@ Node *fold_on_host(Graph *g, const Node *proto) {
 static bool can_move(Graph *g, Node *x, int *budget) {
   if (is_on_host(x)) return true;
   if (x->op == OP_ARG)
-    return shape_count_now(&x->shape) <= MAX_HOST_ELEMENTS && g->inputs.to_host(g->inputs.context, x, false);
+    return shape_count_now(&x->shape) <= MAX_HOST_ELEMENTS &&
+           g->inputs.to_host(g->inputs.context, x, false);
   if (--*budget < 0 || !can_fold(x) || shape_count_now(&x->shape) > MAX_FOLDED) return false;
   for (int i = 0; i < x->count; i++)
     if (!can_move(g, x->in[i], budget)) return false;

@@ -24,7 +24,7 @@ typedef struct Attention {
   Node *value;  // [batch, keys, key heads, value size]
   Node *mask;   // added to the scaled scores, to which it broadcasts: [batch, heads, queries, keys]
   double scale;
-  bool causal;            // query i sees the keys up to i + keys - queries
+  bool causal;  // query i sees the keys up to i + keys - queries
   ZeroRows zero_rows;
 } Attention;
 

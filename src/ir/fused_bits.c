@@ -3,8 +3,9 @@
 
 Node *ir_random(Graph *g, Shape shape, const int64_t *seed) {
   Node *token = ir_token(g);
-  return ir_effect(g, ir_node(g, &(Node){OP_RANDOM, U64, shape, 1, &token,
-                                         .attrs.random = {!!seed, seed ? *seed : 0, g->site_count++}}));
+  return ir_effect(
+      g, ir_node(g, &(Node){OP_RANDOM, U64, shape, 1, &token,
+                            .attrs.random = {!!seed, seed ? *seed : 0, g->site_count++}}));
 }
 
 static Node *word(Graph *g, uint64_t value) { return ir_scalar(g, U64, (Scalar)value); }
@@ -15,7 +16,8 @@ static Node *fold_down(Graph *g, Node *x, int shift) {
 
 // Output number `position` of the SplitMix64 generator (Steele, Lea and Flood) started at `state`.
 static Node *split_mix(Graph *g, Node *state, Node *position) {
-  Node *x = ir_add(g, state, ir_mul(g, ir_with(g, OP_ADD, position, 1), word(g, 0x9E3779B97F4A7C15U)));
+  Node *x =
+      ir_add(g, state, ir_mul(g, ir_with(g, OP_ADD, position, 1), word(g, 0x9E3779B97F4A7C15U)));
   x = ir_mul(g, fold_down(g, x, 30), word(g, 0xBF58476D1CE4E5B9U));
   x = ir_mul(g, fold_down(g, x, 27), word(g, 0x94D049BB133111EBU));
   return fold_down(g, x, 31);
@@ -35,7 +37,8 @@ static Node *field_shifts(Graph *g, int bits) {
 
 Node *ir_unpack(Graph *g, Node *bytes, int bits, DType dtype, Sym *count) {
   if (bytes->dtype != U8 || guard_less(g, sym_times(g, ir_dim(g, bytes, -1), 8 / bits), count))
-    ir_fail(g, "%s %s holds too few %d-bit fields", dtype_name(bytes->dtype), shape_text(g, &bytes->shape), bits);
+    ir_fail(g, "%s %s holds too few %d-bit fields", dtype_name(bytes->dtype),
+            shape_text(g, &bytes->shape), bits);
   Shape shape = bytes->shape;
   shape.dim[shape.rank - 1] = count;
   return ir_node(g, &(Node){OP_UNPACK, dtype, shape, 1, &bytes, .attrs.unpack = {bits}});

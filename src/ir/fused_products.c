@@ -24,13 +24,17 @@ Node *ir_linear(Graph *g, Node *x, Node *weight, Node *bias) {
   Node *product = ir_matmul(g, x, ir_move_axis(g, weight, 0, 1));
   if (bias) bias = ir_broadcast(g, ir_cast(g, bias, x->dtype), SHAPE(ir_dim(g, weight, 0)));
   if (shape_is_empty(&x->shape)) return bias ? ir_add(g, product, bias) : product;
-  return ir_node(g, &(Node){.op = OP_LINEAR, .dtype = x->dtype, .shape = product->shape,
-                            .count = bias ? 3 : 2, .in = (Node *[]){x, weight, bias}});
+  return ir_node(g, &(Node){.op = OP_LINEAR,
+                            .dtype = x->dtype,
+                            .shape = product->shape,
+                            .count = bias ? 3 : 2,
+                            .in = (Node *[]){x, weight, bias}});
 }
 
 Node *decompose_linear(Graph *g, Node *node) {
   Node *rows = ir_flatten(g, node->in[0], 0, ir_rank(node->in[0]) - 1);
-  Node *product = ir_reshape(g, ir_matmul(g, rows, ir_move_axis(g, node->in[1], 0, 1)), node->shape);
+  Node *product =
+      ir_reshape(g, ir_matmul(g, rows, ir_move_axis(g, node->in[1], 0, 1)), node->shape);
   return node->count > 2 ? ir_add(g, product, node->in[2]) : product;
 }
 
@@ -48,7 +52,8 @@ static bool attention_fits(Graph *g, const Attention *a) {
 Node *ir_attention(Graph *g, Attention a) {
   if (!attention_fits(g, &a))
     ir_fail(g, "query %s, key %s and value %s do not fit as [batch, length, heads, size]",
-            shape_text(g, &a.query->shape), shape_text(g, &a.key->shape), shape_text(g, &a.value->shape));
+            shape_text(g, &a.query->shape), shape_text(g, &a.key->shape),
+            shape_text(g, &a.value->shape));
   Sym *const *dim = a.query->shape.dim;
   Shape shape = SHAPE(dim[0], dim[1], dim[2], ir_dim(g, a.value, 3));
   if (a.mask) {
@@ -56,7 +61,10 @@ Node *ir_attention(Graph *g, Attention a) {
     ir_broadcast(g, a.mask, SHAPE(dim[0], dim[2], dim[1], ir_dim(g, a.key, 1)));  // or raises
     if (!dtype_is_float(a.mask->dtype)) ir_fail(g, "the mask is %s", dtype_name(a.mask->dtype));
   }
-  Node proto = {OP_ATTENTION, a.query->dtype, shape, a.mask ? 4 : 3,
+  Node proto = {OP_ATTENTION,
+                a.query->dtype,
+                shape,
+                a.mask ? 4 : 3,
                 (Node *[]){a.query, a.key, a.value, a.mask},
                 .attrs.attention = {a.scale, a.causal, a.zero_rows}};
   return shape_is_empty(&a.key->shape) ? decompose_attention(g, &proto) : ir_node(g, &proto);
@@ -78,7 +86,8 @@ Node *decompose_attention(Graph *g, Node *node) {
   scores = ir_with(g, OP_MUL, scores, node->attrs.attention.scale);
   if (node->count > 3) scores = ir_add(g, scores, ir_cast(g, node->in[3], scores->dtype));
   if (node->attrs.attention.causal) {
-    Node *last = ir_add(g, ir_iota_along(g, I64, dim[1], 0, 2), ir_sym(g, I64, sym_sub(g, keys, dim[1])));
+    Node *last =
+        ir_add(g, ir_iota_along(g, I64, dim[1], 0, 2), ir_sym(g, I64, sym_sub(g, keys, dim[1])));
     scores = ir_select(g, ir_binary(g, OP_LE, ir_iota(g, I64, keys), last), scores,
                        ir_float(g, scores->dtype, -INFINITY));
   }
@@ -89,15 +98,18 @@ Node *decompose_attention(Graph *g, Node *node) {
                        : ir_with(g, OP_EQ, ir_reduce(g, OP_MAX, scores, axis_bit(3)), -INFINITY);
     weights = ir_select(g, masked, ir_float(g, weights->dtype, 0), weights);
   }
-  Node *mixed = ir_matmul(g, ir_reshape(g, weights, grouped->shape), by_group(g, node->in[2], groups));
+  Node *mixed =
+      ir_matmul(g, ir_reshape(g, weights, grouped->shape), by_group(g, node->in[2], groups));
   mixed = ir_reshape(g, mixed, SHAPE(dim[0], dim[2], dim[1], dim[3]));
   return ir_cast(g, ir_move_axis(g, mixed, 1, 2), node->dtype);
 }
 
 // How many input elements the windows of a convolution span along one spatial axis.
 static Sym *conv_span(Graph *g, Sym *outputs, Sym *taps, int64_t stride, int64_t dilation) {
-  return sym_plus(g, sym_add(g, sym_times(g, sym_plus(g, outputs, -1), stride),
-                             sym_times(g, sym_plus(g, taps, -1), dilation)), 1);
+  return sym_plus(g,
+                  sym_add(g, sym_times(g, sym_plus(g, outputs, -1), stride),
+                          sym_times(g, sym_plus(g, taps, -1), dilation)),
+                  1);
 }
 
 Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
@@ -115,7 +127,8 @@ Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
     if (min64(stride, dilation) < 1 || max64(stride, dilation) > MAX_DIMENSION)
       ir_fail(g, "the stride is %" PRId64 " and the dilation %" PRId64, stride, dilation);
     Sym *padded = ir_dim(g, ir_pad(g, x, i + 1, conv->before[i], conv->after[i], NULL), i + 1);
-    Sym *room = sym_sub(g, padded, conv_span(g, sym_int(g, 1), ir_dim(g, weight, i + 1), stride, dilation));
+    Sym *room =
+        sym_sub(g, padded, conv_span(g, sym_int(g, 1), ir_dim(g, weight, i + 1), stride, dilation));
     if (guard_negative(g, room))
       ir_fail(g, "the kernel of weight %s is larger than input %s (channels last)",
               shape_text(g, &weight->shape), shape_text(g, &x->shape));
@@ -128,7 +141,8 @@ Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
       proto.attrs.conv.before[i] = sym_int(g, 0);
     }
   }
-  if (shape_is_empty(&x->shape) || shape_is_empty(&weight->shape)) return ir_full(g, x->dtype, proto.shape, 0);
+  if (shape_is_empty(&x->shape) || shape_is_empty(&weight->shape))
+    return ir_full(g, x->dtype, proto.shape, 0);
   proto.in = (Node *[]){x, weight};
   return ir_node(g, &proto);
 }
@@ -140,8 +154,10 @@ Node *decompose_conv(Graph *g, Node *node) {
   int64_t perm[MAX_RANK] = {0};
   for (int i = axes - 1; i >= 0; i--) {
     int64_t stride = node->attrs.conv.stride[i], dilation = node->attrs.conv.dilation[i];
-    Sym *outputs = ir_dim(g, node, i + 1), *taps = ir_dim(g, weight, i + 1), *before = node->attrs.conv.before[i];
-    Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation), sym_add(g, before, ir_dim(g, x, i + 1)));
+    Sym *outputs = ir_dim(g, node, i + 1), *taps = ir_dim(g, weight, i + 1),
+        *before = node->attrs.conv.before[i];
+    Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation),
+                         sym_add(g, before, ir_dim(g, x, i + 1)));
     x = ir_pad(g, x, i + 1, before, sym_max(g, after, sym_int(g, 0)), NULL);
     x = ir_windows(g, x, i + 1, outputs, taps, sym_int(g, stride), sym_int(g, dilation));
     perm[1 + i] = 1 + 2 * i;
@@ -149,9 +165,12 @@ Node *decompose_conv(Graph *g, Node *node) {
   }
   perm[1 + 2 * axes] = 1 + 2 * axes;
   Sym *groups = sym_int(g, node->attrs.conv.groups), *channels = ir_dim(g, weight, -1);
-  Sym *rows = shape_product(g, &node->shape, 0, axes + 1), *taps = shape_product(g, &weight->shape, 1, axes + 1);
+  Sym *rows = shape_product(g, &node->shape, 0, axes + 1),
+      *taps = shape_product(g, &weight->shape, 1, axes + 1);
   x = ir_reshape(g, ir_transpose(g, x, perm), SHAPE(rows, taps, groups, channels));
   x = ir_flatten(g, ir_move_axis(g, x, 2, 0), 2, 4);
-  weight = ir_reshape(g, weight, SHAPE(groups, sym_div(g, ir_dim(g, weight, 0), groups), ir_dim(g, x, 2)));
-  return ir_reshape(g, ir_move_axis(g, ir_matmul(g, x, ir_move_axis(g, weight, 1, 2)), 0, 1), node->shape);
+  weight = ir_reshape(g, weight,
+                      SHAPE(groups, sym_div(g, ir_dim(g, weight, 0), groups), ir_dim(g, x, 2)));
+  return ir_reshape(g, ir_move_axis(g, ir_matmul(g, x, ir_move_axis(g, weight, 1, 2)), 0, 1),
+                    node->shape);
 }

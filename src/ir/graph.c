@@ -26,7 +26,9 @@ bool attr_next(Op op, AttrField *field) {
                        .name_length = (int)(colon - at),
                        .kind = colon[1],
                        .first = field->first + field->words,
-                       .words = per_axis ? MAX_RANK : count ? count : 1,
+                       .words = per_axis ? MAX_RANK
+                                : count  ? count
+                                         : 1,
                        .per_axis = per_axis,
                        .rest = space ? space + 1 : ""};
   return true;
@@ -126,7 +128,7 @@ NodeList region_order(Graph *g, const Region *region) {
   VEC(Visit) stack = {0};
   NodeList order = {0};
   bool *seen = NEW(g->arena, bool, g->node_count);
-  FOR_EACH(arg, region->args) {
+  FOR_EACH (arg, region->args) {
     if (!seen[(*arg)->id]) VEC_PUSH(g->arena, order, *arg);
     seen[(*arg)->id] = true;
   }

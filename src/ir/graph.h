@@ -39,25 +39,72 @@ typedef struct Constant {
 // The attributes of each operation, as ops.def lists them. Every field is 8 bytes.
 typedef union Attrs {
   int64_t words[2 * MAX_RANK];
-  struct { int64_t number; } arg;
-  struct { Constant *data; } constant;
-  struct { const char *what, *origin; Sym *limit; int64_t harmless; } check;
-  struct { int64_t perm[MAX_RANK]; } transpose;
-  struct { Sym *start[MAX_RANK]; int64_t step[MAX_RANK]; } slice;
-  struct { int64_t axis; Sym *stride, *dilation; } windows;
-  struct { int64_t axis; } concat, gather, argsort;
-  struct { Sym *before[MAX_RANK]; } pad;
-  struct { int64_t combine, axes; } reduce;
-  struct { int64_t axis, smallest; } argmax;
-  struct { int64_t combine, axis, reverse, exclusive; } cumulate;
-  struct { int64_t combine; } scatter;
-  struct { Region *body; Sym *trips; int64_t carried; } loop;
-  struct { int64_t result; } pick;
-  struct { double epsilon; int64_t centered, scaled, shifted; } norm;
-  struct { double scale; int64_t causal, zero_rows; } attention;
-  struct { int64_t groups, stride[3], dilation[3]; Sym *before[3]; } conv;
-  struct { int64_t seeded, seed, site; } random;
-  struct { int64_t bits; } unpack;
+  struct {
+    int64_t number;
+  } arg;
+  struct {
+    Constant *data;
+  } constant;
+  struct {
+    const char *what, *origin;
+    Sym *limit;
+    int64_t harmless;
+  } check;
+  struct {
+    int64_t perm[MAX_RANK];
+  } transpose;
+  struct {
+    Sym *start[MAX_RANK];
+    int64_t step[MAX_RANK];
+  } slice;
+  struct {
+    int64_t axis;
+    Sym *stride, *dilation;
+  } windows;
+  struct {
+    int64_t axis;
+  } concat, gather, argsort;
+  struct {
+    Sym *before[MAX_RANK];
+  } pad;
+  struct {
+    int64_t combine, axes;
+  } reduce;
+  struct {
+    int64_t axis, smallest;
+  } argmax;
+  struct {
+    int64_t combine, axis, reverse, exclusive;
+  } cumulate;
+  struct {
+    int64_t combine;
+  } scatter;
+  struct {
+    Region *body;
+    Sym *trips;
+    int64_t carried;
+  } loop;
+  struct {
+    int64_t result;
+  } pick;
+  struct {
+    double epsilon;
+    int64_t centered, scaled, shifted;
+  } norm;
+  struct {
+    double scale;
+    int64_t causal, zero_rows;
+  } attention;
+  struct {
+    int64_t groups, stride[3], dilation[3];
+    Sym *before[3];
+  } conv;
+  struct {
+    int64_t seeded, seed, site;
+  } random;
+  struct {
+    int64_t bits;
+  } unpack;
 } Attrs;
 
 struct Node {
@@ -131,14 +178,14 @@ Node *ir_rebuild(Graph *g, const Node *node, Node **operands);
 
 // ---- Shapes
 
-#define SHAPE(...) \
-  ((Shape){(int)(sizeof((Sym *[]){__VA_ARGS__}) / sizeof(Sym *)), {__VA_ARGS__}})
+#define SHAPE(...) ((Shape){(int)(sizeof((Sym *[]){__VA_ARGS__}) / sizeof(Sym *)), {__VA_ARGS__}})
 #define SCALAR_SHAPE ((Shape){0})
 
 static inline int ir_rank(const Node *x) { return x->shape.rank; }
-Sym *ir_dim(Graph *g, const Node *x, int64_t axis);  // negative from the end; raises if there is none
-Sym *ir_size(Graph *g, const Node *x);               // its number of elements
-int ir_axis(Graph *g, int64_t axis, int rank);       // from 0; raises if it is out of range
+Sym *ir_dim(Graph *g, const Node *x,
+            int64_t axis);                      // negative from the end; raises if there is none
+Sym *ir_size(Graph *g, const Node *x);          // its number of elements
+int ir_axis(Graph *g, int64_t axis, int rank);  // from 0; raises if it is out of range
 
 Shape shape_of_ints(Graph *g, const int64_t *dims, int rank);
 void shape_push(Graph *g, Shape *shape, Sym *dim);
@@ -148,8 +195,8 @@ Shape shape_broadcast(Graph *g, const Shape *a, const Shape *b);
 bool shape_same(const Shape *a, const Shape *b);  // in every run
 bool shape_guard_equal(Graph *g, const Shape *a, const Shape *b);
 bool shape_is_static(const Shape *shape);
-bool shape_is_empty(const Shape *shape);        // of a node, it is the same in every run
-int64_t shape_count_now(const Shape *shape);    // in the run being traced: for heuristics only
+bool shape_is_empty(const Shape *shape);      // of a node, it is the same in every run
+int64_t shape_count_now(const Shape *shape);  // in the run being traced: for heuristics only
 int64_t shape_eval(const Shape *shape, Bindings *bindings, int64_t *out_dims);  // gives the count
 const char *shape_text(Graph *g, const Shape *shape);  // "[2, 3]", for messages
 

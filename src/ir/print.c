@@ -61,7 +61,8 @@ static void print_attributes(const Node *node, Text *text) {
       text_add(text, "%s", op_info[words[0]].name);
       continue;
     }
-    for (int i = 0; field.kind == 'i' && i < count; i++) text_add(text, "%s%" PRId64, i ? ", " : "", words[i]);
+    for (int i = 0; field.kind == 'i' && i < count; i++)
+      text_add(text, "%s%" PRId64, i ? ", " : "", words[i]);
     if (field.words > 1) text_add(text, "]");
   }
 }
@@ -89,7 +90,7 @@ static void print_region(Graph *g, const Region *region, int indent, Text *text)
     if (node_region(node)) print_region(g, node_region(node), indent + 2, text);
   }
   text_add(text, "%*sreturn", indent, "");
-  FOR_EACH(result, region->results) text_add(text, " %%%d", numbers[(*result)->id]);
+  FOR_EACH (result, region->results) text_add(text, " %%%d", numbers[(*result)->id]);
   text_add(text, "\n");
 }
 

@@ -6,11 +6,11 @@
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 static double (*const float_functions[OP_COUNT])(double) = {
-    [OP_ABS] = fabs,    [OP_FLOOR] = floor, [OP_CEIL] = ceil,   [OP_ROUND] = nearbyint,
-    [OP_SQRT] = sqrt,   [OP_EXP] = exp,     [OP_EXPM1] = expm1, [OP_LOG] = log,
-    [OP_LOG1P] = log1p, [OP_SIN] = sin,     [OP_COS] = cos,     [OP_TAN] = tan,
-    [OP_ASIN] = asin,   [OP_ACOS] = acos,   [OP_ATAN] = atan,   [OP_SINH] = sinh,
-    [OP_COSH] = cosh,   [OP_TANH] = tanh,   [OP_ASINH] = asinh, [OP_ACOSH] = acosh,
+    [OP_ABS] = fabs,    [OP_FLOOR] = floor, [OP_CEIL] = ceil,       [OP_ROUND] = nearbyint,
+    [OP_SQRT] = sqrt,   [OP_EXP] = exp,     [OP_EXPM1] = expm1,     [OP_LOG] = log,
+    [OP_LOG1P] = log1p, [OP_SIN] = sin,     [OP_COS] = cos,         [OP_TAN] = tan,
+    [OP_ASIN] = asin,   [OP_ACOS] = acos,   [OP_ATAN] = atan,       [OP_SINH] = sinh,
+    [OP_COSH] = cosh,   [OP_TANH] = tanh,   [OP_ASINH] = asinh,     [OP_ACOSH] = acosh,
     [OP_ATANH] = atanh, [OP_ERF] = erf,     [OP_SIGMOID] = sigmoid,
 };
 

@@ -5,7 +5,9 @@
 #include "ir/build.h"
 #include "ir/fold.h"
 
-static Node *same_on(Graph *g, const Node *proto, Node *operand) { return ir_rebuild(g, proto, &operand); }
+static Node *same_on(Graph *g, const Node *proto, Node *operand) {
+  return ir_rebuild(g, proto, &operand);
+}
 
 static Node *simplify_reshape(Graph *g, const Node *proto) {
   Node *x = proto->in[0];
@@ -42,7 +44,8 @@ static Node *simplify_slice(Graph *g, const Node *proto) {
     merged.attrs.slice.start[i] =
         sym_add(g, x->attrs.slice.start[i], sym_times(g, proto->attrs.slice.start[i], step));
     merged.attrs.slice.step[i] *= step;
-    if (merged.attrs.slice.step[i] > MAX_DIMENSION || merged.attrs.slice.step[i] < -MAX_DIMENSION) return NULL;
+    if (merged.attrs.slice.step[i] > MAX_DIMENSION || merged.attrs.slice.step[i] < -MAX_DIMENSION)
+      return NULL;
   }
   return same_on(g, &merged, x->in[0]);
 }
@@ -51,7 +54,8 @@ static Node *simplify_slice(Graph *g, const Node *proto) {
 static Node *join_vectors(Graph *g, const Node *proto) {
   size_t bytes = 0;
   for (int i = 0; i < proto->count; i++)
-    if (ir_rank(proto) != 1 || proto->in[i]->op != OP_CONST || !proto->in[i]->attrs.constant.data->host)
+    if (ir_rank(proto) != 1 || proto->in[i]->op != OP_CONST ||
+        !proto->in[i]->attrs.constant.data->host)
       return NULL;
   char *joined = arena_alloc(g->arena, shape_count_now(&proto->shape), dtype_size(proto->dtype));
   for (int i = 0; i < proto->count; i++) {
@@ -97,7 +101,8 @@ static Node *simplify_pad(Graph *g, const Node *proto) {
 static Node *simplify_gather(Graph *g, const Node *proto) {
   Node *indices = proto->in[1];
   if (indices->op != OP_HOST || shape_count_now(&indices->shape) != 1) return NULL;
-  Node *row = ir_slice(g, proto->in[0], proto->attrs.gather.axis, indices->elements[0], sym_int(g, 1), 1);
+  Node *row =
+      ir_slice(g, proto->in[0], proto->attrs.gather.axis, indices->elements[0], sym_int(g, 1), 1);
   return ir_reshape(g, row, proto->shape);
 }
 
@@ -138,7 +143,8 @@ static Node *sink_broadcasts(Graph *g, const Node *proto) {
     operands[i] = proto->in[i]->op == OP_BROADCAST ? proto->in[i]->in[0] : proto->in[i];
   }
   if (!found) return NULL;
-  for (int i = 0; i < proto->count; i++) narrow.shape = shape_broadcast(g, &narrow.shape, &operands[i]->shape);
+  for (int i = 0; i < proto->count; i++)
+    narrow.shape = shape_broadcast(g, &narrow.shape, &operands[i]->shape);
   return ir_broadcast(g, ir_rebuild(g, &narrow, operands), proto->shape);
 }
 

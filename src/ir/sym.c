@@ -223,7 +223,8 @@ static Term multiply_terms(Graph *g, Term a, Term b) {
   if (atom_count(&a) + atom_count(&b) > MAX_FACTORS) a = shortened(g, a), b = shortened(g, b);
   Term product = {wrapping_mul(a.factor, b.factor), {0}};
   Atom **left = a.atoms, **right = b.atoms, **next = product.atoms;
-  while (*left || *right) *next++ = !*right || (*left && (*left)->id < (*right)->id) ? *left++ : *right++;
+  while (*left || *right)
+    *next++ = !*right || (*left && (*left)->id < (*right)->id) ? *left++ : *right++;
   return product;
 }
 

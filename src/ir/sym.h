@@ -112,7 +112,7 @@ typedef struct Bindings {
   struct Memo {
     uint64_t epoch;
     int64_t value;
-  } *memo;
+  } * memo;
   int capacity;
   uint64_t epoch;
   bool overflowed;
@@ -126,8 +126,8 @@ bool guards_hold(const Symbols *symbols, Bindings *bindings);
 
 // ---- For the files of this module
 
-Sym *sym_of_terms(Graph *g, const Term *terms, int count);  // in any order, with repeats
-Sym *sym_of_atom(Graph *g, Atom atom);                      // `lowest` and `highest` are given
-Term sym_as_term(Graph *g, Sym *sym);                       // wraps a sum in an atom
+Sym *sym_of_terms(Graph *g, const Term *terms, int count);   // in any order, with repeats
+Sym *sym_of_atom(Graph *g, Atom atom);                       // `lowest` and `highest` are given
+Term sym_as_term(Graph *g, Sym *sym);                        // wraps a sum in an atom
 void sym_narrow(Sym *sym, int64_t lowest, int64_t highest);  // guards have made sure of these
 int64_t atom_compute(const Atom *atom, int64_t a, int64_t b, int64_t c);

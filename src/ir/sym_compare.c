@@ -2,7 +2,8 @@
 #include "ir/graph.h"
 
 static Sym *applied(Graph *g, Op op, Sym *a, Sym *b, Sym *c, int64_t lowest, int64_t highest) {
-  return sym_of_atom(g, (Atom){ATOM_APPLY, op, I64, I64, a, b, c, .lowest = lowest, .highest = highest});
+  return sym_of_atom(
+      g, (Atom){ATOM_APPLY, op, I64, I64, a, b, c, .lowest = lowest, .highest = highest});
 }
 
 // Whether a <= b - margin in every run.
@@ -45,9 +46,11 @@ Sym *sym_max(Graph *g, Sym *a, Sym *b) {
 
 Sym *sym_select(Graph *g, Sym *condition, Sym *if_true, Sym *if_false) {
   if_true = sym_resolve(if_true), if_false = sym_resolve(if_false);
-  if (sym_is_constant(condition) || if_true == if_false) return condition->value ? if_true : if_false;
+  if (sym_is_constant(condition) || if_true == if_false)
+    return condition->value ? if_true : if_false;
   return applied(g, OP_SELECT, sym_resolve(condition), if_true, if_false,
-                 min64(if_true->lowest, if_false->lowest), max64(if_true->highest, if_false->highest));
+                 min64(if_true->lowest, if_false->lowest),
+                 max64(if_true->highest, if_false->highest));
 }
 
 // What the operation gives on unbounded integers, where the normal form can say; else NULL.
@@ -82,10 +85,11 @@ Sym *sym_apply(Graph *g, Op op, DType operand, DType result, Sym *a, Sym *b, Sym
   Sym *exact = ranged && is_plain_integer(operand) ? apply_exactly(g, op, a, b) : NULL;
   if (exact && exact->lowest >= lowest && exact->highest <= highest) return exact;
   // Sizes pass through int32 in many exports; that they fit is worth a guard.
-  if (exact && result == I32 && exact->value == value && !guard_less(g, exact, sym_int(g, lowest)) &&
-      !guard_less(g, sym_int(g, highest), exact))
+  if (exact && result == I32 && exact->value == value &&
+      !guard_less(g, exact, sym_int(g, lowest)) && !guard_less(g, sym_int(g, highest), exact))
     return exact;
-  return sym_of_atom(g, (Atom){ATOM_APPLY, op, operand, result, a, b, .lowest = lowest, .highest = highest});
+  return sym_of_atom(
+      g, (Atom){ATOM_APPLY, op, operand, result, a, b, .lowest = lowest, .highest = highest});
 }
 
 bool guard(Graph *g, Sym *condition) {

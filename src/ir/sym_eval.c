@@ -36,9 +36,9 @@ static int64_t atom_eval(const Atom *atom, Bindings *bindings) {
   if (atom->kind == ATOM_VARIABLE) return bindings->variables[atom->variable];
   struct Memo *memo = &bindings->memo[atom->id];
   if (memo->epoch != bindings->epoch) {
-    memo->value = atom_compute(atom, sym_eval(atom->a, bindings),
-                               atom->b ? sym_eval(atom->b, bindings) : 0,
-                               atom->c ? sym_eval(atom->c, bindings) : 0);
+    memo->value =
+        atom_compute(atom, sym_eval(atom->a, bindings), atom->b ? sym_eval(atom->b, bindings) : 0,
+                     atom->c ? sym_eval(atom->c, bindings) : 0);
     memo->epoch = bindings->epoch;
   }
   return memo->value;
@@ -59,7 +59,7 @@ int64_t sym_eval(const Sym *sym, Bindings *bindings) {
 
 // A size that has wrapped could pass its guard, so any overflow sends the run back to lowering.
 bool guards_hold(const Symbols *symbols, Bindings *bindings) {
-  FOR_EACH(each, symbols->guards)
+  FOR_EACH (each, symbols->guards)
     if ((sym_eval(each->condition, bindings) != 0) != each->holds) return false;
   return !bindings->overflowed;
 }

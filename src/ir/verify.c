@@ -4,7 +4,8 @@
 static bool broadcasts_to(const Node *x, const Node *node) {
   int skipped = ir_rank(node) - ir_rank(x);
   for (int i = 0; skipped >= 0 && i < ir_rank(x); i++)
-    if (!sym_is(x->shape.dim[i], 1) && x->shape.dim[i]->value != node->shape.dim[skipped + i]->value)
+    if (!sym_is(x->shape.dim[i], 1) &&
+        x->shape.dim[i]->value != node->shape.dim[skipped + i]->value)
       return false;
   return skipped >= 0;
 }
@@ -46,8 +47,9 @@ void region_verify(Graph *g, const Region *region) {
     const Node *node = order.items[n];
     const char *fault = node_fault(node, n < region->args.count);
     if (fault)
-      arena_raise(g->arena, fail(STATUS_INTERNAL, "invalid IR in %s from %s: %s", op_info[node->op].name,
-                                 node->origin ? node->origin : "no node", fault));
+      arena_raise(g->arena,
+                  fail(STATUS_INTERNAL, "invalid IR in %s from %s: %s", op_info[node->op].name,
+                       node->origin ? node->origin : "no node", fault));
     if (node_region(node)) region_verify(g, node_region(node));
   }
 }

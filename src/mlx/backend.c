@@ -32,12 +32,14 @@ static Executable *compile(Backend *backend, Graph *g, const Region *region) {
 
 static size_t room(const Backend *backend) {
   int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return (size_t)max64(min64(backend->options.memory_limit_bytes, installed) - counters.device_bytes, 0);
+  return (size_t)max64(
+      min64(backend->options.memory_limit_bytes, installed) - counters.device_bytes, 0);
 }
 
 static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
   if (bytes > room(backend))
-    return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes, room(backend));
+    return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes,
+                room(backend));
   if (!(*out_device = malloc(bytes))) return out_of_memory();
   counters.device_bytes += (int64_t)bytes;
   return OK;
@@ -63,9 +65,15 @@ static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
 
 static void frame_destroy(DeviceFrame *frame) { free(frame); }
 
-static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) { return weight_create(frame->backend, bytes, out_device); }
-static void deallocate(DeviceFrame *frame, void *device, size_t bytes) { weight_destroy(frame->backend, device, bytes); }
-static Status copy(DeviceFrame *frame, void *to_device, Memory from) { return weight_write(frame->backend, to_device, from.data, from.bytes); }
+static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) {
+  return weight_create(frame->backend, bytes, out_device);
+}
+static void deallocate(DeviceFrame *frame, void *device, size_t bytes) {
+  weight_destroy(frame->backend, device, bytes);
+}
+static Status copy(DeviceFrame *frame, void *to_device, Memory from) {
+  return weight_write(frame->backend, to_device, from.data, from.bytes);
+}
 
 typedef struct {
   const Memory *results;
@@ -74,7 +82,8 @@ typedef struct {
 
 static Status deliver(void *context, void *const *results) {
   const Destination *destination = context;
-  for (int i = 0; i < destination->count; i++) memcpy(destination->results[i].data, results[i], destination->results[i].bytes);
+  for (int i = 0; i < destination->count; i++)
+    memcpy(destination->results[i].data, results[i], destination->results[i].bytes);
   return OK;
 }
 
@@ -82,9 +91,10 @@ static Status run(DeviceFrame *frame, const Executable *executable, const Call *
   void **args = (void **)calloc(executable->args + 1, sizeof(void *));
   if (!args) return out_of_memory();
   for (int i = 0; i < executable->args; i++) args[i] = call->args[i].data;
-  Status status = tape_run(&(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, MLX_CPU,
-                                      &frame->backend->options, room(frame->backend), .deliver = deliver,
-                                      .context = &(Destination){call->results, executable->results}});
+  Status status =
+      tape_run(&(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, MLX_CPU,
+                          &frame->backend->options, room(frame->backend), .deliver = deliver,
+                          .context = &(Destination){call->results, executable->results}});
   free((void *)args);
   return status;
 }
@@ -95,10 +105,19 @@ static Status finish(DeviceFrame *frame) {
 }
 
 static const BackendMethods methods = {
-    .destroy = destroy, .keeps = keeps, .compile = compile, .weight_create = weight_create,
-    .weight_write = weight_write, .weight_destroy = weight_destroy, .frame_create = frame_create,
-    .frame_destroy = frame_destroy, .allocate = allocate, .deallocate = deallocate, .copy = copy,
-    .run = run, .finish = finish,
+    .destroy = destroy,
+    .keeps = keeps,
+    .compile = compile,
+    .weight_create = weight_create,
+    .weight_write = weight_write,
+    .weight_destroy = weight_destroy,
+    .frame_create = frame_create,
+    .frame_destroy = frame_destroy,
+    .allocate = allocate,
+    .deallocate = deallocate,
+    .copy = copy,
+    .run = run,
+    .finish = finish,
 };
 
 Status mlx_backend_create(const Options *options, Logger logger, Backend **out_backend) {

@@ -6,18 +6,22 @@
 
 mx::Dtype mlx_dtype(DType dtype) {
   static const std::map<DType, mx::Dtype> dtypes = {
-      {BOOL, mx::bool_}, {U8, mx::uint8},    {I8, mx::int8},     {U16, mx::uint16}, {I16, mx::int16},
-      {U32, mx::uint32}, {I32, mx::int32},   {U64, mx::uint64},  {I64, mx::int64},  {F16, mx::float16},
-      {BF16, mx::bfloat16}, {F32, mx::float32}, {F64, mx::float64}};
+      {BOOL, mx::bool_}, {U8, mx::uint8},    {I8, mx::int8},       {U16, mx::uint16},
+      {I16, mx::int16},  {U32, mx::uint32},  {I32, mx::int32},     {U64, mx::uint64},
+      {I64, mx::int64},  {F16, mx::float16}, {BF16, mx::bfloat16}, {F32, mx::float32},
+      {F64, mx::float64}};
   return dtypes.at(dtype);
 }
 
 // The default device is the whole process's, and Python's MLX may share it: name the stream always.
 mx::Stream mlx_stream(int device) {
-  return mx::default_stream(device == MLX_CPU ? mx::Device(mx::Device::cpu) : mx::Device(mx::Device::gpu, device));
+  return mx::default_stream(device == MLX_CPU ? mx::Device(mx::Device::cpu)
+                                              : mx::Device(mx::Device::gpu, device));
 }
 
-mx::config::ScopedUpdate mlx_precision(bool tf32) { return mx::config::scoped_update({{"MLX_ENABLE_TF32", tf32}}); }
+mx::config::ScopedUpdate mlx_precision(bool tf32) {
+  return mx::config::scoped_update({{"MLX_ENABLE_TF32", tf32}});
+}
 
 mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
   mx::array copy(mx::allocator::malloc(bytes), shape, dtype);
@@ -46,7 +50,8 @@ std::vector<mx::array> values(MlxArray *const *arrays, int count) {
 const char *verify() {
   return guarded([] {
     std::string found = mx::version();
-    if (found != MLX_PINNED_VERSION) throw std::runtime_error("MLX is " + found + ", not " MLX_PINNED_VERSION);
+    if (found != MLX_PINNED_VERSION)
+      throw std::runtime_error("MLX is " + found + ", not " MLX_PINNED_VERSION);
     platform::verify();
   });
 }
@@ -83,7 +88,9 @@ const char *record(MlxArray *const *arrays, int count, int device, bool tf32, Ml
 
 MlxMemory memory() {
   MlxMemory memory = {};
-  guarded([&] { memory = {mx::get_active_memory(), mx::get_peak_memory(), mx::get_cache_memory()}; });
+  guarded([&] {
+    memory = {mx::get_active_memory(), mx::get_peak_memory(), mx::get_cache_memory()};
+  });
   return memory;
 }
 

@@ -1,8 +1,8 @@
 // The C face of libmlx. The bridge is a library of its own, one for each build of MLX, so that the
 // provider loads anywhere and links neither.
 //
-// All calls are made on the MLX thread (thread.h). One that can fail returns NULL, or MLX's message,
-// which lasts until the next call. No exception crosses.
+// All calls are made on the MLX thread (thread.h). One that can fail returns NULL, or MLX's
+// message, which lasts until the next call. No exception crosses.
 #pragma once
 
 #ifdef __cplusplus
@@ -56,7 +56,8 @@ typedef struct MlxBridge {
   const char *(*verify)(void);
   const char *(*start)(size_t cache_limit);
 
-  // The back end's memory as an array, without a copy. While the handle lives, MLX leaves it intact.
+  // The back end's memory as an array, without a copy. While the handle lives, MLX leaves it
+  // intact.
   const char *(*wrap)(void *data, DType dtype, const MlxInts *shape, MlxArray **out_array);
   // A copy of a few host elements.
   const char *(*literal)(const void *data, DType dtype, const MlxInts *shape, MlxArray **out_array);
@@ -69,7 +70,8 @@ typedef struct MlxBridge {
 
   // CUDA only. In place of `evaluate`: launches nothing. `io_graph->graph` brings an empty graph
   // for MLX to go on with, and on success takes away the one that it has filled.
-  const char *(*record)(MlxArray *const *arrays, int count, int device, bool tf32, MlxGraph *io_graph);
+  const char *(*record)(MlxArray *const *arrays, int count, int device, bool tf32,
+                        MlxGraph *io_graph);
   void (*release_recording)(MlxRecording *recording);
 
   MlxMemory (*memory)(void);

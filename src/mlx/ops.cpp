@@ -12,22 +12,36 @@ using Binary = mx::array (*)(Array, Array, mx::StreamOrDevice);
 
 Unary unary(int op) {
   static const std::map<int, Unary> functions = {
-      {OP_NEG, mx::negative}, {OP_ABS, mx::abs},       {OP_FLOOR, mx::floor},   {OP_CEIL, mx::ceil},
-      {OP_ROUND, mx::round},  {OP_SQRT, mx::sqrt},     {OP_EXP, mx::exp},       {OP_EXPM1, mx::expm1},
-      {OP_LOG, mx::log},      {OP_LOG1P, mx::log1p},   {OP_SIN, mx::sin},       {OP_COS, mx::cos},
-      {OP_TAN, mx::tan},      {OP_ASIN, mx::arcsin},   {OP_ACOS, mx::arccos},   {OP_ATAN, mx::arctan},
-      {OP_SINH, mx::sinh},    {OP_COSH, mx::cosh},     {OP_TANH, mx::tanh},     {OP_ASINH, mx::arcsinh},
-      {OP_ACOSH, mx::arccosh}, {OP_ATANH, mx::arctanh}, {OP_ERF, mx::erf},      {OP_SIGMOID, mx::sigmoid}};
+      {OP_NEG, mx::negative},  {OP_ABS, mx::abs},       {OP_FLOOR, mx::floor},
+      {OP_CEIL, mx::ceil},     {OP_ROUND, mx::round},   {OP_SQRT, mx::sqrt},
+      {OP_EXP, mx::exp},       {OP_EXPM1, mx::expm1},   {OP_LOG, mx::log},
+      {OP_LOG1P, mx::log1p},   {OP_SIN, mx::sin},       {OP_COS, mx::cos},
+      {OP_TAN, mx::tan},       {OP_ASIN, mx::arcsin},   {OP_ACOS, mx::arccos},
+      {OP_ATAN, mx::arctan},   {OP_SINH, mx::sinh},     {OP_COSH, mx::cosh},
+      {OP_TANH, mx::tanh},     {OP_ASINH, mx::arcsinh}, {OP_ACOSH, mx::arccosh},
+      {OP_ATANH, mx::arctanh}, {OP_ERF, mx::erf},       {OP_SIGMOID, mx::sigmoid}};
   return functions.at(op);
 }
 
 Binary binary(int op) {
-  static const std::map<int, Binary> functions = {
-      {OP_ADD, mx::add},         {OP_SUB, mx::subtract},    {OP_MUL, mx::multiply},   {OP_DIV, mx::divide},
-      {OP_POW, mx::power},       {OP_MIN, mx::minimum},     {OP_MAX, mx::maximum},    {OP_AND, mx::bitwise_and},
-      {OP_OR, mx::bitwise_or},   {OP_XOR, mx::bitwise_xor}, {OP_SHL, mx::left_shift}, {OP_SHR, mx::right_shift},
-      {OP_EQ, mx::equal},        {OP_LT, mx::less},         {OP_LE, mx::less_equal},  {OP_MATMUL, mx::matmul},
-      {MLX_FLOOR_DIVIDE, mx::floor_divide}, {MLX_REMAINDER, mx::remainder}};
+  static const std::map<int, Binary> functions = {{OP_ADD, mx::add},
+                                                  {OP_SUB, mx::subtract},
+                                                  {OP_MUL, mx::multiply},
+                                                  {OP_DIV, mx::divide},
+                                                  {OP_POW, mx::power},
+                                                  {OP_MIN, mx::minimum},
+                                                  {OP_MAX, mx::maximum},
+                                                  {OP_AND, mx::bitwise_and},
+                                                  {OP_OR, mx::bitwise_or},
+                                                  {OP_XOR, mx::bitwise_xor},
+                                                  {OP_SHL, mx::left_shift},
+                                                  {OP_SHR, mx::right_shift},
+                                                  {OP_EQ, mx::equal},
+                                                  {OP_LT, mx::less},
+                                                  {OP_LE, mx::less_equal},
+                                                  {OP_MATMUL, mx::matmul},
+                                                  {MLX_FLOOR_DIVIDE, mx::floor_divide},
+                                                  {MLX_REMAINDER, mx::remainder}};
   return functions.at(op);
 }
 
@@ -42,7 +56,8 @@ mx::array cumulate(const MlxCall &c, Array x, mx::Stream s) {
   int axis = static_cast<int>(c.axis);
   if (c.combine == OP_ADD) return mx::cumsum(x, axis, c.reverse, !c.exclusive, std::nullopt, s);
   if (c.combine == OP_MUL) return mx::cumprod(x, axis, c.reverse, !c.exclusive, std::nullopt, s);
-  return c.combine == OP_MIN ? mx::cummin(x, axis, c.reverse, !c.exclusive, s) : mx::cummax(x, axis, c.reverse, !c.exclusive, s);
+  return c.combine == OP_MIN ? mx::cummin(x, axis, c.reverse, !c.exclusive, s)
+                             : mx::cummax(x, axis, c.reverse, !c.exclusive, s);
 }
 
 mx::array scatter(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s) {
@@ -65,27 +80,34 @@ mx::array call(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s)
     case OP_AFTER: return mx::depends({in[0]}, {in[1]})[0];
     case MLX_CONTIGUOUS: return mx::contiguous(in[0], false, s);
     case OP_IOTA: return mx::arange(0, shape[0], 1, mx::int32, s);
-    case OP_NOT: return in[0].dtype() == mx::bool_ ? mx::logical_not(in[0], s) : mx::bitwise_invert(in[0], s);
+    case OP_NOT:
+      return in[0].dtype() == mx::bool_ ? mx::logical_not(in[0], s) : mx::bitwise_invert(in[0], s);
     case OP_BITCAST: return mx::view(in[0], mlx_dtype(c.dtype), s);
     case OP_SELECT: return mx::where(in[0], in[1], in[2], s);
     case OP_RESHAPE: return mx::reshape(in[0], shape, s);
     case OP_BROADCAST: return mx::broadcast_to(in[0], shape, s);
     case OP_TRANSPOSE: return mx::transpose(in[0], list_of<Ints>(c.axes), s);
-    case OP_SLICE: return mx::slice(in[0], list_of<mx::Shape>(c.low), list_of<mx::Shape>(c.high), list_of<mx::Shape>(c.steps), s);
+    case OP_SLICE:
+      return mx::slice(in[0], list_of<mx::Shape>(c.low), list_of<mx::Shape>(c.high),
+                       list_of<mx::Shape>(c.steps), s);
     case OP_WINDOWS: return mx::as_strided(in[0], shape, list_of<mx::Strides>(c.steps), 0, s);
     case OP_CONCAT: return mx::concatenate(in, axis, s);
     case MLX_STACK: return mx::stack(in, 0, s);
-    case OP_PAD: return mx::pad(in[0], list_of<Ints>(c.axes), list_of<mx::Shape>(c.low), list_of<mx::Shape>(c.high), in[1], "constant", s);
+    case OP_PAD:
+      return mx::pad(in[0], list_of<Ints>(c.axes), list_of<mx::Shape>(c.low),
+                     list_of<mx::Shape>(c.high), in[1], "constant", s);
     case OP_GATHER: return mx::take(in[0], in[1], axis, s);
     case OP_REDUCE: return reduce(c, in[0], s);
-    case OP_ARGMAX: return c.reverse ? mx::argmin(in[0], axis, true, s) : mx::argmax(in[0], axis, true, s);
+    case OP_ARGMAX:
+      return c.reverse ? mx::argmin(in[0], axis, true, s) : mx::argmax(in[0], axis, true, s);
     case OP_CUMULATE: return cumulate(c, in[0], s);
     case OP_ARGSORT: return mx::argsort(in[0], axis, s);
     case OP_SCATTER: return scatter(c, in, s);
     case OP_SOFTMAX: return mx::softmax(in[0], -1, true, s);
     case OP_CONV:
-      return mx::conv_general(in[0], in[1], list_of<Ints>(c.steps), list_of<Ints>(c.low), list_of<Ints>(c.high),
-                              list_of<Ints>(c.dilations), {}, static_cast<int>(c.groups), false, s);
+      return mx::conv_general(in[0], in[1], list_of<Ints>(c.steps), list_of<Ints>(c.low),
+                              list_of<Ints>(c.high), list_of<Ints>(c.dilations), {},
+                              static_cast<int>(c.groups), false, s);
     default: return c.count == 1 ? unary(c.op)(in[0], s) : binary(c.op)(in[0], in[1], s);
   }
 }

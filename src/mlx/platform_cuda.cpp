@@ -21,7 +21,9 @@ void verify() {
 
 // Device -1 keeps MLX from moving or freeing the memory.
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
-  auto forget = [](mx::allocator::Buffer buffer) { delete static_cast<mx::cu::CudaBuffer *>(buffer.ptr()); };
+  auto forget = [](mx::allocator::Buffer buffer) {
+    delete static_cast<mx::cu::CudaBuffer *>(buffer.ptr());
+  };
   mx::allocator::Buffer buffer(new mx::cu::CudaBuffer{data, bytes, -1});
   return mx::array(mx::allocator::Data(buffer, forget), shape, dtype);
 }
@@ -30,7 +32,8 @@ mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes
 void *data(mx::array &array) { return mx::gpu_ptr<void>(array); }
 
 // Adds each primitive's kernels to the encoder's graph, and commits nothing.
-static void encode(const mx::array &array, std::unordered_set<uintptr_t> &seen, MlxRecording &recording) {
+static void encode(const mx::array &array, std::unordered_set<uintptr_t> &seen,
+                   MlxRecording &recording) {
   if (!seen.insert(array.id()).second) return;
   recording.arrays.push_back(array);
   if (!array.has_primitive()) return;
@@ -65,7 +68,8 @@ void record(const std::vector<mx::array> &arrays, mx::Stream stream, MlxGraph &g
   encoder.bytes_in_graph_ = 0;
   encoder.synchronize();  // its allocations were ordered on its own stream
   graph = {filled, reinterpret_cast<void *const *>(recording->from.data()),
-           reinterpret_cast<void *const *>(recording->to.data()), recording->from.size(), recording.get()};
+           reinterpret_cast<void *const *>(recording->to.data()), recording->from.size(),
+           recording.get()};
   std::ignore = recording.release();
 }
 

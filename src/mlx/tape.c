@@ -30,16 +30,20 @@ const Tape *tape_create(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
   Tape *tape = NEW(g->arena, Tape, 1);
   Map places = {0};
-  *tape = (Tape){.region = region, .count = order.count, .entries = NEW(g->arena, Entry, order.count)};
+  *tape =
+      (Tape){.region = region, .count = order.count, .entries = NEW(g->arena, Entry, order.count)};
   for (int n = 0; n < order.count; n++)
-    *map_slot(g->arena, &places, &order.items[n]->id, sizeof(int)) = arena_copy(g->arena, &n, sizeof n);
+    *map_slot(g->arena, &places, &order.items[n]->id, sizeof(int)) =
+        arena_copy(g->arena, &n, sizeof n);
   tape->args = places_of(g, &places, region->args.items, region->args.count);
   tape->results = places_of(g, &places, region->results.items, region->results.count);
-  for (int i = 0; i < region->args.count; i++) tape->distinct_args = (int)max64(tape->distinct_args, tape->args[i] + 1);
+  for (int i = 0; i < region->args.count; i++)
+    tape->distinct_args = (int)max64(tape->distinct_args, tape->args[i] + 1);
   for (int n = tape->distinct_args; n < order.count; n++) {
     const Node *node = order.items[n];
     const Region *body = node_region(node);
-    tape->entries[n] = (Entry){node, places_of(g, &places, node->in, node->count), body ? tape_create(g, body) : NULL};
+    tape->entries[n] = (Entry){node, places_of(g, &places, node->in, node->count),
+                               body ? tape_create(g, body) : NULL};
     tape->most_operands = (int)max64(tape->most_operands, node->count);
   }
   return tape;
@@ -93,18 +97,20 @@ static void keep_only(Player *p, int first, MlxArray **kept, int count) {
 static void evaluate(Player *p, MlxArray *const *arrays, int count) {
   MlxArrays all = {0};
   for (int i = 0; i < count; i++) VEC_PUSH(&p->arena, all, arrays[i]);
-  FOR_EACH(check, p->checks) {
+  FOR_EACH (check, p->checks) {
     VEC_PUSH(&p->arena, all, check->failed);
     VEC_PUSH(&p->arena, all, check->value);
   }
-  arena_check(&p->arena, mlx_status(p->mlx->evaluate(all.items, all.count, p->run->options->precision != PRECISION_EXACT)));
-  FOR_EACH(check, p->checks) {
+  arena_check(&p->arena, mlx_status(p->mlx->evaluate(
+                             all.items, all.count, p->run->options->precision != PRECISION_EXACT)));
+  FOR_EACH (check, p->checks) {
     int64_t failed, value;
     arena_check(&p->arena, mlx_status(p->mlx->read_int64(check->failed, &failed)));
     if (!failed) continue;
     arena_check(&p->arena, mlx_status(p->mlx->read_int64(check->value, &value)));
     const Attrs *attrs = &check->node->attrs;
-    Status failure = check_failure(attrs->check.what, value, sym_eval(attrs->check.limit, p->run->bindings));
+    Status failure =
+        check_failure(attrs->check.what, value, sym_eval(attrs->check.limit, p->run->bindings));
     arena_raise(&p->arena, annotate(failure, "%s", attrs->check.origin));
   }
   p->checks.count = 0;
@@ -119,7 +125,8 @@ typedef struct Deck {
 } Deck;
 
 static Deck *deck_create(Player *p, const Tape *tape) {
-  Deck deck = {tape, NEW(&p->arena, void *, tape->count), NEW(&p->arena, MlxArray *, tape->most_operands),
+  Deck deck = {tape, NEW(&p->arena, void *, tape->count),
+               NEW(&p->arena, MlxArray *, tape->most_operands),
                NEW(&p->arena, Deck *, tape->count)};
   return arena_copy(&p->arena, &deck, sizeof deck);
 }
@@ -127,21 +134,26 @@ static Deck *deck_create(Player *p, const Tape *tape) {
 static void play(Player *p, Deck *deck, MlxArray *const *args, MlxArray **out_results);
 
 static MlxArray **play_loop(Player *p, const Node *loop, Deck *body, MlxArray *const *operands) {
-  int carried = (int)loop->attrs.loop.carried, results = body->tape->region->results.count, stacked = results - carried;
+  int carried = (int)loop->attrs.loop.carried, results = body->tape->region->results.count,
+      stacked = results - carried;
   int64_t trips = sym_eval(loop->attrs.loop.trips, p->run->bindings);
   int64_t period = 1 + OPERATIONS_PER_EVALUATION / body->tape->count;
-  MlxArray **args = NEW(&p->arena, MlxArray *, 1 + loop->count), **values = NEW(&p->arena, MlxArray *, results);
+  MlxArray **args = NEW(&p->arena, MlxArray *, 1 + loop->count),
+           **values = NEW(&p->arena, MlxArray *, results);
   MlxArray **rows = NEW(&p->arena, MlxArray *, stacked * trips);
   for (int i = 0; i < loop->count; i++) args[1 + i] = operands[i];
   for (int64_t trip = 0, first = p->temporary.count; trip < trips; trip++) {
     args[0] = player_number(p, I64, trip);
     play(p, body, args, values);
-    for (int i = 0; i < stacked; i++) rows[i * trips + trip] = player_alias(p, &p->held, values[carried + i]);
+    for (int i = 0; i < stacked; i++)
+      rows[i * trips + trip] = player_alias(p, &p->held, values[carried + i]);
     keep_only(p, (int)first, values, results);
     for (int i = 0; i < carried; i++) args[1 + i] = values[i];
     if ((trip + 1) % period == 0) evaluate(p, values, results);
   }
-  for (int i = 0; i < stacked; i++) values[carried + i] = player_call(p, (MlxCall){MLX_STACK, .count = (int)trips, .in = rows + i * trips});
+  for (int i = 0; i < stacked; i++)
+    values[carried + i] =
+        player_call(p, (MlxCall){MLX_STACK, .count = (int)trips, .in = rows + i * trips});
   return values;
 }
 
@@ -149,8 +161,9 @@ static MlxArray **play_loop(Player *p, const Node *loop, Deck *body, MlxArray *c
 static void require_room(Player *p, const Node *node) {
   size_t bytes = dtype_bytes(node->dtype, shape_eval(&node->shape, p->run->bindings, NULL));
   if (bytes > p->run->room)
-    arena_raise(&p->arena, fail(STATUS_NO_MEMORY, "%s: a tensor needs %zu bytes, and there is room for %zu",
-                                node->origin ? node->origin : "a node", bytes, p->run->room));
+    arena_raise(&p->arena,
+                fail(STATUS_NO_MEMORY, "%s: a tensor needs %zu bytes, and there is room for %zu",
+                     node->origin ? node->origin : "a node", bytes, p->run->room));
 }
 
 static void play(Player *p, Deck *deck, MlxArray *const *args, MlxArray **out_results) {
@@ -170,7 +183,8 @@ static void play(Player *p, Deck *deck, MlxArray *const *args, MlxArray **out_re
       deck->values[n] = translate(p, node, deck->operands);
     }
   }
-  for (int i = 0; i < tape->region->results.count; i++) out_results[i] = deck->values[tape->results[i]];
+  for (int i = 0; i < tape->region->results.count; i++)
+    out_results[i] = deck->values[tape->results[i]];
 }
 
 static void play_all(void *context) {
@@ -178,18 +192,23 @@ static void play_all(void *context) {
   const TapeRun *run = p->run;
   const Region *region = run->tape->region;
   int count = region->results.count;
-  MlxArray **args = NEW(&p->arena, MlxArray *, region->args.count), **results = NEW(&p->arena, MlxArray *, count);
+  MlxArray **args = NEW(&p->arena, MlxArray *, region->args.count),
+           **results = NEW(&p->arena, MlxArray *, count);
   for (int i = 0; i < region->args.count; i++) {
     MlxInts shape = player_shape(p, region->args.items[i]);
     MlxArray **array = player_own(p, &p->held);
-    arena_check(&p->arena, mlx_status(p->mlx->wrap(run->args[i], region->args.items[i]->dtype, &shape, array)));
+    arena_check(&p->arena, mlx_status(p->mlx->wrap(run->args[i], region->args.items[i]->dtype,
+                                                   &shape, array)));
     args[i] = *array;
   }
   play(p, deck_create(p, run->tape), args, results);
-  for (int i = 0; i < count; i++) results[i] = player_call(p, (MlxCall){MLX_CONTIGUOUS, .count = 1, .in = &results[i]});
+  for (int i = 0; i < count; i++)
+    results[i] = player_call(p, (MlxCall){MLX_CONTIGUOUS, .count = 1, .in = &results[i]});
   keep_only(p, 0, results, count);
   if (run->graph) {
-    arena_check(&p->arena, mlx_status(p->mlx->record(results, count, run->device, run->options->precision != PRECISION_EXACT, run->graph)));
+    arena_check(&p->arena,
+                mlx_status(p->mlx->record(results, count, run->device,
+                                          run->options->precision != PRECISION_EXACT, run->graph)));
   } else {
     evaluate(p, results, count);
   }

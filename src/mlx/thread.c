@@ -28,11 +28,14 @@ static struct {
   pthread_cond_t changed;
   Request *request;
   _Atomic(pid_t) process;  // in which the thread runs
-} worker = {.turn = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+} worker = {.turn = PTHREAD_MUTEX_INITIALIZER,
+            .lock = PTHREAD_MUTEX_INITIALIZER,
+            .changed = PTHREAD_COND_INITIALIZER};
 
 Status mlx_status(const char *message) {
   if (!message) return OK;
-  bool no_memory = strstr(message, "out of memory") || strstr(message, "[malloc]") || strstr(message, "bad_alloc");
+  bool no_memory = strstr(message, "out of memory") || strstr(message, "[malloc]") ||
+                   strstr(message, "bad_alloc");
   return fail(no_memory ? STATUS_NO_MEMORY : STATUS_PLATFORM, "MLX: %s", message);
 }
 
@@ -85,9 +88,11 @@ static Status start_thread(void) {
   return OK;
 }
 
-Status mlx_run(MlxBuild build, size_t cache_limit, Status (*job)(const MlxBridge *mlx, void *context), void *context) {
+Status mlx_run(MlxBuild build, size_t cache_limit,
+               Status (*job)(const MlxBridge *mlx, void *context), void *context) {
   if (worker.process && worker.process != getpid())
-    return fail(STATUS_PLATFORM, "MLX does not survive a fork: start worker processes with 'spawn'");
+    return fail(STATUS_PLATFORM,
+                "MLX does not survive a fork: start worker processes with 'spawn'");
   Request request = {build, cache_limit, job, context, OK};
   pthread_mutex_lock(&worker.turn);
   if (!worker.process) request.status = start_thread();

@@ -15,8 +15,8 @@ const MlxBridge *mlx_if_started(MlxBuild build);  // or NULL
 
 // Runs `job` on the MLX thread and waits for it, first starting that build if need be.
 // `cache_limit` counts only then.
-MUST_USE Status mlx_run(MlxBuild build, size_t cache_limit, Status (*job)(const MlxBridge *mlx, void *context),
-                        void *context);
+MUST_USE Status mlx_run(MlxBuild build, size_t cache_limit,
+                        Status (*job)(const MlxBridge *mlx, void *context), void *context);
 
 // A bridge's message as a status.
 MUST_USE Status mlx_status(const char *message);

@@ -7,7 +7,8 @@ bool mlx_keeps(const Node *node, int device) {
     case OP_MATMUL:
     case OP_SOFTMAX: return dtype_is_float(node->dtype);
     case OP_CONV:
-      return dtype_accumulator(node->dtype) == F32 && (ir_rank(node) < 5 || node->attrs.conv.groups == 1);
+      return dtype_accumulator(node->dtype) == F32 &&
+             (ir_rank(node) < 5 || node->attrs.conv.groups == 1);
     default: return false;
   }
 }
@@ -15,7 +16,9 @@ bool mlx_keeps(const Node *node, int device) {
 static int64_t eval(Player *p, const Sym *sym) { return sym_eval(sym, p->run->bindings); }
 static void push(MlxInts *ints, int64_t value) { ints->items[ints->count++] = value; }
 
-static MlxArray *op1(Player *p, int op, MlxArray *a) { return player_call(p, (MlxCall){op, .count = 1, .in = &a}); }
+static MlxArray *op1(Player *p, int op, MlxArray *a) {
+  return player_call(p, (MlxCall){op, .count = 1, .in = &a});
+}
 
 static MlxArray *op2(Player *p, int op, MlxArray *a, MlxArray *b) {
   return player_call(p, (MlxCall){op, .count = 2, .in = (MlxArray *[]){a, b}});
@@ -35,11 +38,13 @@ static MlxArray *leaf(Player *p, const Node *node) {
   MlxInts shape = player_shape(p, node);
   MlxArray **array = player_own(p, &p->held);
   if (node->op == OP_CONST) {
-    arena_check(&p->arena, mlx_status(p->mlx->wrap(node->attrs.constant.data->device, node->dtype, &shape, array)));
+    arena_check(&p->arena, mlx_status(p->mlx->wrap(node->attrs.constant.data->device, node->dtype,
+                                                   &shape, array)));
   } else {
     int64_t count = shape_count_now(&node->shape);
     void *elements = arena_alloc(&p->arena, count, dtype_size(node->dtype));
-    for (int64_t i = 0; i < count; i++) scalar_store(elements, node->dtype, i, eval(p, node->elements[i]));
+    for (int64_t i = 0; i < count; i++)
+      scalar_store(elements, node->dtype, i, eval(p, node->elements[i]));
     arena_check(&p->arena, mlx_status(p->mlx->literal(elements, node->dtype, &shape, array)));
   }
   return *known = *array;
@@ -49,15 +54,18 @@ static MlxArray *leaf(Player *p, const Node *node) {
 static MlxArray *divide_integers(Player *p, const Node *node, MlxArray *a, MlxArray *b) {
   MlxArray *zero = player_number(p, node->dtype, 0), *special = op2(p, OP_EQ, b, zero);
   bool is_signed = dtype_is_signed(node->dtype);
-  if (is_signed) special = op2(p, OP_OR, special, op2(p, OP_EQ, b, player_number(p, node->dtype, -1)));
+  if (is_signed)
+    special = op2(p, OP_OR, special, op2(p, OP_EQ, b, player_number(p, node->dtype, -1)));
   MlxArray *safe = where(p, special, player_number(p, node->dtype, 1), b);
   MlxArray *rest = op2(p, MLX_REMAINDER, a, safe);
   if (is_signed) {
     MlxArray *signs_differ = op2(p, OP_LT, op2(p, OP_XOR, a, safe), zero);
-    rest = where(p, op2(p, OP_AND, signs_differ, cast(p, rest, BOOL)), op2(p, OP_SUB, rest, safe), rest);
+    rest = where(p, op2(p, OP_AND, signs_differ, cast(p, rest, BOOL)), op2(p, OP_SUB, rest, safe),
+                 rest);
   }
   if (node->op == OP_REM) return rest;
-  return where(p, special, op2(p, OP_MUL, a, b), op2(p, MLX_FLOOR_DIVIDE, op2(p, OP_SUB, a, rest), safe));
+  return where(p, special, op2(p, OP_MUL, a, b),
+               op2(p, MLX_FLOOR_DIVIDE, op2(p, OP_SUB, a, rest), safe));
 }
 
 static MlxArray *float_remainder(Player *p, const Node *node, MlxArray *a, MlxArray *b) {
@@ -67,7 +75,8 @@ static MlxArray *float_remainder(Player *p, const Node *node, MlxArray *a, MlxAr
 
 static MlxArray *largest(Player *p, MlxArray *x) {
   x = player_call(p, (MlxCall){OP_RESHAPE, .count = 1, .in = &x, .shape = {1, {-1}}});
-  x = player_call(p, (MlxCall){OP_REDUCE, .count = 1, .in = &x, .dtype = I64, .axes = {1, {0}}, .combine = OP_MAX});
+  x = player_call(p, (MlxCall){OP_REDUCE, .count = 1, .in = &x, .dtype = I64, .axes = {1, {0}},
+                               .combine = OP_MAX});
   return player_alias(p, &p->held, x);
 }
 
@@ -116,12 +125,14 @@ static MlxArray *convolve(Player *p, const Node *node, MlxCall call) {
     push(&call.steps, node->attrs.conv.stride[i]);
     push(&call.dilations, node->attrs.conv.dilation[i]);
     push(&call.low, eval(p, node->attrs.conv.before[i]));
-    int64_t span = (call.shape.items[i + 1] - 1) * call.steps.items[i] + (taps.items[i + 1] - 1) * call.dilations.items[i] + 1;
+    int64_t span = (call.shape.items[i + 1] - 1) * call.steps.items[i] +
+                   (taps.items[i + 1] - 1) * call.dilations.items[i] + 1;
     push(&call.high, max64(span - call.low.items[i] - source.items[i + 1], 0));
   }
   // Negative padding at the end leaves surplus outputs.
   MlxArray *whole = player_call(p, call);
-  MlxCall crop = {OP_SLICE, .count = 1, .in = &whole, .low.count = call.shape.count, .high = call.shape};
+  MlxCall crop = {OP_SLICE, .count = 1, .in = &whole, .low.count = call.shape.count,
+                  .high = call.shape};
   while (crop.steps.count < call.shape.count) push(&crop.steps, 1);
   return player_call(p, crop);
 }
@@ -156,15 +167,18 @@ static void set_attributes(Player *p, const Node *node, MlxCall *call) {
 // MLX sums half precision in half precision, and on the CPU has BLAS for float32 alone.
 static bool is_widened(const Player *p, const Node *node) {
   bool is_product = node->op == OP_MATMUL || node->op == OP_CONV;
-  return dtype_is_half(node->dtype) && (node->op == OP_REDUCE || (is_product && p->run->device == MLX_CPU));
+  return dtype_is_half(node->dtype) &&
+         (node->op == OP_REDUCE || (is_product && p->run->device == MLX_CPU));
 }
 
 MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
   if (node->op == OP_CONST || node->op == OP_HOST) return leaf(p, node);
   if (node->op == OP_CHECK) return check(p, node, in[0], in[1]);
-  if ((node->op == OP_DIV || node->op == OP_REM) && !dtype_is_float(node->dtype)) return divide_integers(p, node, in[0], in[1]);
+  if ((node->op == OP_DIV || node->op == OP_REM) && !dtype_is_float(node->dtype))
+    return divide_integers(p, node, in[0], in[1]);
   if (node->op == OP_REM) return float_remainder(p, node, in[0], in[1]);
-  MlxCall call = {node->op, .count = node->count, .in = in, .dtype = node->dtype, .shape = player_shape(p, node)};
+  MlxCall call = {node->op, .count = node->count, .in = in, .dtype = node->dtype,
+                  .shape = player_shape(p, node)};
   MlxArray *widened[2];
   if (is_widened(p, node)) {
     for (int i = 0; i < node->count; i++) widened[i] = cast(p, in[i], F32);

@@ -5,7 +5,8 @@
 #include <string.h>
 
 const OnnxAttr *onnx_attr(const OnnxNode *node, const char *name) {
-  FOR_EACH(attr, node->attrs) if (!strcmp(attr->name, name)) return attr;
+  FOR_EACH (attr, node->attrs)
+    if (!strcmp(attr->name, name)) return attr;
   return NULL;
 }
 
@@ -81,7 +82,7 @@ void decline(Lowering *l, const char *format, ...) {
 }
 
 void claim(Lowering *l) {
-  FOR_EACH(attr, l->node->attrs)
+  FOR_EACH (attr, l->node->attrs)
     if (!(l->attrs_read & attr_bit(l, attr))) decline(l, "attribute %s is unknown", attr->name);
   l->claimed = true;
   if (l->claiming) arena_raise(l->g->arena, OK);
@@ -118,7 +119,9 @@ void output_value(Lowering *l, int index, Value value) {
   l->outputs[index] = value;
 }
 
-void output(Lowering *l, int index, Node *node) { output_value(l, index, tensor_value(l->g, node)); }
+void output(Lowering *l, int index, Node *node) {
+  output_value(l, index, tensor_value(l->g, node));
+}
 
 Node *unpack_storage(Graph *g, Node *bytes, DType dtype, Shape shape) {
   Sym *count = shape_product(g, &shape, 0, shape.rank);
@@ -131,7 +134,8 @@ Node *pack_storage(Graph *g, Node *x, DType dtype) {
 
 Node *tensor_node(Graph *g, const OnnxTensor *tensor) {
   Shape shape = shape_of_ints(g, tensor->dims, tensor->rank);
-  if (dtype_bits(tensor->dtype) >= 8) return ir_table(g, dtype_carrier(tensor->dtype), shape, tensor->data);
+  if (dtype_bits(tensor->dtype) >= 8)
+    return ir_table(g, dtype_carrier(tensor->dtype), shape, tensor->data);
   Node *bytes = ir_table(g, U8, SHAPE(sym_int(g, (int64_t)tensor->bytes)), tensor->data);
   return unpack_storage(g, bytes, tensor->dtype, shape);
 }

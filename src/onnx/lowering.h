@@ -7,7 +7,8 @@
 //   }
 //
 // Every attribute must be asked for before `claim`: one that is not declines the node. What is
-// claimed must run for every legal shape. Errors are raised (base/arena.h), and gain the node's name.
+// claimed must run for every legal shape. Errors are raised (base/arena.h), and gain the node's
+// name.
 #pragma once
 
 #include "ir/fused.h"
@@ -38,7 +39,8 @@ typedef struct HostTensor {
 
 // Computes on the host what has no form in the IR. It sets each output with `host_tensor_create`.
 typedef Status HostFunction(const void *settings, const HostTensor *inputs, HostTensor *outputs);
-MUST_USE Status host_tensor_create(DType dtype, int rank, const int64_t *dims, HostTensor *out_tensor);
+MUST_USE Status host_tensor_create(DType dtype, int rank, const int64_t *dims,
+                                   HostTensor *out_tensor);
 
 typedef struct HostCall {
   HostFunction *function;
@@ -101,8 +103,8 @@ void claim(Lowering *l);
 // ---- Values: only after the claim.
 
 Node *input(Lowering *l, int index);
-Node *optional_input(Lowering *l, int index);  // or NULL
-Value input_value(Lowering *l, int index);     // of any kind
+Node *optional_input(Lowering *l, int index);     // or NULL
+Value input_value(Lowering *l, int index);        // of any kind
 void output(Lowering *l, int index, Node *node);  // does nothing if the model leaves it out
 void output_value(Lowering *l, int index, Value value);
 Node *tensor_node(Graph *g, const OnnxTensor *tensor);  // of an attribute

@@ -14,8 +14,8 @@ typedef struct OnnxGraph OnnxGraph;
 typedef struct OnnxType {
   DType dtype;  // of the tensors; DTYPE_NONE for a map, or where the model does not say
   bool is_sequence, is_optional;
-  int rank;                // -1 if unknown
-  const int64_t *dims;     // -1 if unknown
+  int rank;                      // -1 if unknown
+  const int64_t *dims;           // -1 if unknown
   const char *const *dim_names;  // "" if there is none
 } OnnxType;
 
@@ -36,7 +36,14 @@ typedef struct OnnxValue {
 } OnnxValue;
 
 typedef enum {
-  ATTR_INT, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRINGS, ATTR_TENSOR, ATTR_GRAPH,
+  ATTR_INT,
+  ATTR_INTS,
+  ATTR_FLOAT,
+  ATTR_FLOATS,
+  ATTR_STRING,
+  ATTR_STRINGS,
+  ATTR_TENSOR,
+  ATTR_GRAPH,
   ATTR_OTHER,
 } AttrType;
 
@@ -55,8 +62,8 @@ typedef VEC(OnnxValue *) OnnxValues;
 
 typedef struct OnnxNode {
   const char *name, *op, *domain;
-  const char *label;  // "node 'name' (Op)", for messages
-  int version;        // the opset in which this form of the operator came in
+  const char *label;           // "node 'name' (Op)", for messages
+  int version;                 // the opset in which this form of the operator came in
   OnnxValues inputs, outputs;  // NULL for one that is left out
   OnnxValues captures;         // what its bodies use from outside
   VEC(OnnxAttr) attrs;

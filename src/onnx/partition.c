@@ -8,15 +8,20 @@ typedef struct {
   int *levels;
 } Partitioner;
 
-static bool is_tensor(const OnnxValue *value) { return !value->type.is_sequence && !value->type.is_optional; }
+static bool is_tensor(const OnnxValue *value) {
+  return !value->type.is_sequence && !value->type.is_optional;
+}
 
 static const OnnxValue *operand(const OnnxNode *node, int index) {
-  return index < node->inputs.count ? node->inputs.items[index] : node->captures.items[index - node->inputs.count];
+  return index < node->inputs.count ? node->inputs.items[index]
+                                    : node->captures.items[index - node->inputs.count];
 }
 
 static int operand_count(const OnnxNode *node) { return node->inputs.count + node->captures.count; }
 
-static int producer(const Partitioner *p, const OnnxValue *value) { return value ? p->producers[value->id] - 1 : -1; }
+static int producer(const Partitioner *p, const OnnxValue *value) {
+  return value ? p->producers[value->id] - 1 : -1;
+}
 
 // A node's level is the most changes of hands on any path to it, so edges never lead to a lower
 // level, and a path between two claimed nodes of one level holds claimed nodes alone.
@@ -27,21 +32,24 @@ static void assign_levels(Partitioner *p) {
     for (int i = 0; i < operand_count(node); i++) {
       int source = producer(p, operand(node, i));
       if (source >= 0)
-        p->levels[n] = (int)max64(p->levels[n], p->levels[source] + (!p->reasons[source] != !p->reasons[n]));
+        p->levels[n] =
+            (int)max64(p->levels[n], p->levels[source] + (!p->reasons[source] != !p->reasons[n]));
     }
   }
 }
 
 static bool decline_producer(Partitioner *p, const OnnxValue *value, int level) {
   int source = producer(p, value);
-  if (source < 0 || is_tensor(value) || p->reasons[source] || p->levels[source] == level) return false;
-  p->reasons[source] = arena_format(p->arena, "a plugin cannot hand over sequence or optional '%s'", value->name);
+  if (source < 0 || is_tensor(value) || p->reasons[source] || p->levels[source] == level)
+    return false;
+  p->reasons[source] =
+      arena_format(p->arena, "a plugin cannot hand over sequence or optional '%s'", value->name);
   return true;
 }
 
 static bool decline_escaping_values(Partitioner *p) {
   bool changed = false;
-  FOR_EACH(result, p->graph->outputs) changed |= decline_producer(p, *result, -1);
+  FOR_EACH (result, p->graph->outputs) changed |= decline_producer(p, *result, -1);
   for (int n = p->graph->nodes.count - 1; n >= 0; n--) {
     const OnnxNode *node = &p->graph->nodes.items[n];
     for (int i = 0; i < operand_count(node); i++)
@@ -54,7 +62,8 @@ int onnx_partition(Arena *arena, const OnnxModel *model, const char **reasons, i
   const OnnxGraph *graph = &model->graph;
   Partitioner p = {arena, graph, reasons, NEW(arena, int, model->values.count), out_groups};
   for (int n = 0; n < graph->nodes.count; n++)
-    FOR_EACH(result, graph->nodes.items[n].outputs) if (*result) p.producers[(*result)->id] = n + 1;
+    FOR_EACH (result, graph->nodes.items[n].outputs)
+      if (*result) p.producers[(*result)->id] = n + 1;
   do assign_levels(&p);
   while (decline_escaping_values(&p));
 

@@ -84,7 +84,8 @@ int64_t read_int(Lowering *l, Node *x) { return guard_value(l->g, read_sym(l, x)
 const double *read_doubles(Lowering *l, Node *x, int *out_count) {
   Syms syms = read_as(l, x, F64);
   double *items = NEW(l->g->arena, double, syms.count);
-  for (int i = 0; i < syms.count; i++) items[i] = scalar_as_double(guard_value(l->g, syms.items[i]));
+  for (int i = 0; i < syms.count; i++)
+    items[i] = scalar_as_double(guard_value(l->g, syms.items[i]));
   *out_count = syms.count;
   return items;
 }

@@ -21,7 +21,7 @@ static const OnnxOp *find_row(const OnnxNode *node, bool any_version) {
 const OnnxOp *onnx_find_op(const OnnxNode *node) { return find_row(node, false); }
 
 static void check_values(Lowering *l, const OnnxValues *values, const char *role, int flags) {
-  FOR_EACH(each, *values) {
+  FOR_EACH (each, *values) {
     const OnnxValue *value = *each;
     if (!value) continue;
     DType dtype = value->type.dtype;
@@ -37,7 +37,7 @@ static void check_values(Lowering *l, const OnnxValues *values, const char *role
 static void check_body(Lowering *l, const OnnxGraph *body) {
   check_values(l, &body->inputs, "the body's input", TAKES_STORAGE | TAKES_SEQUENCES);
   check_values(l, &body->outputs, "the body's output", TAKES_STORAGE | TAKES_SEQUENCES);
-  FOR_EACH(node, body->nodes) {
+  FOR_EACH (node, body->nodes) {
     const char *reason = onnx_decline_reason(l->g->arena, node);
     if (reason) decline(l, "%s in its body: %s", node->label, reason);
   }
@@ -47,13 +47,15 @@ static void try_claim(void *context) {
   Lowering *l = context;
   const OnnxNode *node = l->node;
   const OnnxOp *op = onnx_find_op(node);
-  if (!op && find_row(node, true)) decline(l, "version %d of the operator is not implemented", node->version);
+  if (!op && find_row(node, true))
+    decline(l, "version %d of the operator is not implemented", node->version);
   if (!op) decline(l, "the operator is not implemented");
   for (int i = op->most_inputs; i < node->inputs.count; i++)
     if (has_input(l, i)) decline(l, "input %d is unknown", i);
   check_values(l, &node->inputs, "input", op->flags);
   check_values(l, &node->outputs, "output", op->flags);
-  FOR_EACH(attr, node->attrs) if (attr->graph) check_body(l, attr->graph);
+  FOR_EACH (attr, node->attrs)
+    if (attr->graph) check_body(l, attr->graph);
   l->variant = op->variant;
   op->lower(l);
 }

@@ -7,20 +7,25 @@ static Node *absorb_bias(Rewriter *r, Node *add) {
   for (int side = 0; side < 2; side++) {
     Node *linear = add->in[side], *bias = add->in[1 - side];
     if (linear->op != OP_LINEAR || linear->count > 2 || !used_once(r, linear)) continue;
-    if (bias->op == OP_CONST && ir_rank(bias) == 1 && sym_same(bias->shape.dim[0], ir_dim(r->g, linear, -1)))
+    if (bias->op == OP_CONST && ir_rank(bias) == 1 &&
+        sym_same(bias->shape.dim[0], ir_dim(r->g, linear, -1)))
       return ir_linear(r->g, linear->in[0], linear->in[1], bias);
   }
   return NULL;
 }
 
-// The weights of such layers were stacked when the model was loaded, so each is a slice of the stack.
+// The weights of such layers were stacked when the model was loaded, so each is a slice of the
+// stack.
 static Node *stack_of(const Node *node) {
   if (node->op != OP_LINEAR || (node->count > 2 && node->in[2]->op != OP_CONST)) return NULL;
   const Node *weight = node->in[1];
   if (weight->op != OP_SLICE || weight->in[0]->op != OP_CONST || weight->attrs.slice.step[0] != 1 ||
-      weight->attrs.slice.step[1] != 1 || !sym_same(weight->shape.dim[1], weight->in[0]->shape.dim[1]))
+      weight->attrs.slice.step[1] != 1 ||
+      !sym_same(weight->shape.dim[1], weight->in[0]->shape.dim[1]))
     return NULL;
-  return shape_is_static(&weight->shape) && sym_is_constant(weight->attrs.slice.start[0]) ? weight->in[0] : NULL;
+  return shape_is_static(&weight->shape) && sym_is_constant(weight->attrs.slice.start[0])
+             ? weight->in[0]
+             : NULL;
 }
 
 static int64_t first_row(const Node *linear) { return linear->in[1]->attrs.slice.start[0]->value; }
@@ -39,12 +44,16 @@ static void plan_merge(Graph *g, Siblings *siblings, const Node *stack) {
   bool has_bias = false;
   for (int64_t row = 0; row < stack->shape.dim[0]->value;) {
     Node *next = NULL;
-    FOR_EACH(layer, siblings->layers) if (first_row(*layer) == row) next = *layer;
+    FOR_EACH (layer, siblings->layers)
+      if (first_row(*layer) == row) next = *layer;
     if (!next) return;
     Shape shape = SHAPE(next->in[1]->shape.dim[0]);
     has_bias |= next->count > 2;
-    VEC_PUSH(g->arena, biases, next->count > 2 ? next->in[2]
-                 : ir_table(g, stack->dtype, shape, arena_alloc(g->arena, row_count(next), dtype_size(stack->dtype))));
+    VEC_PUSH(g->arena, biases,
+             next->count > 2
+                 ? next->in[2]
+                 : ir_table(g, stack->dtype, shape,
+                            arena_alloc(g->arena, row_count(next), dtype_size(stack->dtype))));
     row += row_count(next);
   }
   siblings->merges = biases.count == siblings->layers.count;
@@ -64,7 +73,7 @@ static Node *merge_siblings(Rewriter *r, Node *linear) {
 
 static void find_siblings(Graph *g, const Region *region, Map *by_stack) {
   NodeList order = region_order(g, region);
-  FOR_EACH(node, order) {
+  FOR_EACH (node, order) {
     if (node_region(*node)) find_siblings(g, node_region(*node), by_stack);
     Node *stack = stack_of(*node);
     if (!stack) continue;

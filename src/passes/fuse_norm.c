@@ -11,7 +11,8 @@ static Node *match_mean(Graph *g, Node *node) {
   node = without_float_casts(node);
   if (node->op != OP_DIV || node->in[0]->op != OP_REDUCE) return NULL;
   Node *sum = node->in[0], *x = sum->in[0];
-  if (sum->attrs.reduce.combine != OP_ADD || sum->attrs.reduce.axes != axis_bit(ir_rank(x) - 1)) return NULL;
+  if (sum->attrs.reduce.combine != OP_ADD || sum->attrs.reduce.axes != axis_bit(ir_rank(x) - 1))
+    return NULL;
   return node->in[1] == ir_sym(g, node->dtype, ir_dim(g, x, -1)) ? without_widening(x) : NULL;
 }
 
@@ -19,7 +20,8 @@ static Node *match_mean(Graph *g, Node *node) {
 static Node *match_deviation(Graph *g, Node *node, double *out_epsilon) {
   Node *variance = node->op == OP_SQRT ? match_with_number(node->in[0], OP_ADD, out_epsilon) : NULL;
   Node *squares = variance ? match_mean(g, variance) : NULL;
-  return squares && squares->op == OP_MUL && squares->in[0] == squares->in[1] ? squares->in[0] : NULL;
+  return squares && squares->op == OP_MUL && squares->in[0] == squares->in[1] ? squares->in[0]
+                                                                              : NULL;
 }
 
 static Node *normalised(Graph *g, Node *x, Node *deviation) {
@@ -31,7 +33,9 @@ static Node *normalised(Graph *g, Node *x, Node *deviation) {
 }
 
 // d / sqrt(mean(d * d) + epsilon) -> norm(x), where d is x or x - mean(x)
-static Node *norm_of_quotient(Rewriter *r, Node *div) { return normalised(r->g, div->in[0], div->in[1]); }
+static Node *norm_of_quotient(Rewriter *r, Node *div) {
+  return normalised(r->g, div->in[0], div->in[1]);
+}
 
 // d * (1 / sqrt(mean(d * d) + epsilon)) -> norm(x)
 static Node *norm_of_product(Rewriter *r, Node *mul) {
@@ -53,13 +57,17 @@ static Node *absorb_vector(Rewriter *r, Node *node) {
     Node *scale = norm->attrs.norm.scaled ? norm->in[1] : NULL;
     if (node->op == OP_MUL && scale) continue;
     return ir_norm(r->g, norm->in[0], node->op == OP_MUL ? vector : scale,
-                   node->op == OP_ADD ? vector : NULL, norm->attrs.norm.epsilon, norm->attrs.norm.centered);
+                   node->op == OP_ADD ? vector : NULL, norm->attrs.norm.epsilon,
+                   norm->attrs.norm.centered);
   }
   return NULL;
 }
 
 void fuse_norms(Graph *g, Region *region) {
-  static const Rule rules[] = {{OP_DIV, norm_of_quotient}, {OP_MUL, norm_of_product},
-                               {OP_MUL, absorb_vector}, {OP_ADD, absorb_vector}, {0}};
+  static const Rule rules[] = {{OP_DIV, norm_of_quotient},
+                               {OP_MUL, norm_of_product},
+                               {OP_MUL, absorb_vector},
+                               {OP_ADD, absorb_vector},
+                               {0}};
   rewrite(g, region, rules, NULL);
 }

@@ -32,7 +32,8 @@ static bool mix_attributes(const Node *node, uint64_t *key) {
   for (AttrField field = {0}; attr_next(node->op, &field);) {
     const int64_t *words = &node->attrs.words[field.first];
     if (field.kind == 's' && !mix_syms((Sym *const *)words, field.words, key)) return false;
-    if (field.kind == 'i' || field.kind == 'f') *key = hash_bytes(*key, words, field.words * sizeof *words);
+    if (field.kind == 'i' || field.kind == 'f')
+      *key = hash_bytes(*key, words, field.words * sizeof *words);
     if (field.kind == 'c') *key = hash_word(*key, node->attrs.constant.data->key);
     if (field.kind == 'r') return false;
   }
@@ -59,7 +60,8 @@ static Fact examine(const Hoister *h, const Node *node) {
 static void want(Hoister *h, Node *node) {
   if (!h->facts[node->id].constant) return;
   // Back ends read these views in place.
-  while (node->op == OP_RESHAPE || node->op == OP_BROADCAST || node->op == OP_SLICE) node = node->in[0];
+  while (node->op == OP_RESHAPE || node->op == OP_BROADCAST || node->op == OP_SLICE)
+    node = node->in[0];
   Fact *fact = &h->facts[node->id];
   if (fact->wanted || !fact->weight_bytes || node->op == OP_CONST) return;
   fact->wanted = true;
@@ -69,20 +71,20 @@ static void want(Hoister *h, Node *node) {
 
 static void find_values(Hoister *h, const Region *region) {
   NodeList order = region_order(h->g, region);
-  FOR_EACH(each, order) {
+  FOR_EACH (each, order) {
     Node *node = *each;
     Fact *fact = &h->facts[node->id];
     if (!fact->constant) *fact = examine(h, node);
     for (int i = 0; !fact->constant && i < node->count; i++) want(h, node->in[i]);
     if (node_region(node)) find_values(h, node_region(node));
   }
-  FOR_EACH(result, region->results) want(h, *result);
+  FOR_EACH (result, region->results) want(h, *result);
 }
 
 // Not by the rewriting driver, which would first rebuild a value on its hoisted operands.
 static void replace_values(Hoister *h, Region *region) {
   NodeList order = region_order(h->g, region);
-  FOR_EACH(each, order) {
+  FOR_EACH (each, order) {
     Node *node = *each;
     Fact *fact = &h->facts[node->id];
     if (fact->value) continue;
@@ -91,7 +93,7 @@ static void replace_values(Hoister *h, Region *region) {
     for (int i = 0; i < node->count; i++) operands[i] = h->facts[node->in[i]->id].value;
     fact->value = node->count ? ir_rebuild(h->g, node, operands) : node;
   }
-  FOR_EACH(result, region->results) *result = h->facts[(*result)->id].value;
+  FOR_EACH (result, region->results) *result = h->facts[(*result)->id].value;
 }
 
 void pass_hoist(Graph *g, Region *region, ComputeConstants *compute, void *context) {

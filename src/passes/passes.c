@@ -24,8 +24,8 @@ static Node *decompose(Rewriter *r, Node *node) {
   return info->decompose(r->g, node);
 }
 
-void pass_decompose(Graph *g, Region *region, bool (*keeps)(const void *context, Graph *g, Node *node),
-                    const void *context) {
+void pass_decompose(Graph *g, Region *region,
+                    bool (*keeps)(const void *context, Graph *g, Node *node), const void *context) {
   static const Rule rules[] = {{ANY_OP, decompose}, {0}};
   rewrite(g, region, rules, &(Wishes){keeps, context});
   region_verify(g, region);

@@ -18,5 +18,5 @@ typedef void ComputeConstants(void *context, NodeList values, const uint64_t *ke
 void pass_hoist(Graph *g, Region *region, ComputeConstants *compute, void *context);
 
 // Decomposes each node that has a decomposition and that `keeps` does not want.
-void pass_decompose(Graph *g, Region *region, bool (*keeps)(const void *context, Graph *g, Node *node),
-                    const void *context);
+void pass_decompose(Graph *g, Region *region,
+                    bool (*keeps)(const void *context, Graph *g, Node *node), const void *context);

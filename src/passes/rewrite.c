@@ -18,7 +18,8 @@ static void add_uses(Rewriter *r, const Node *node, int count) {
 static Node *apply_rules(Rewriter *r, const Rule *rules, Node *node) {
   int applied = 0;
   for (const Rule *rule = rules; rule->apply && applied < MAX_RULES_PER_NODE;) {
-    Node *replacement = rule->root == node->op || rule->root == ANY_OP ? rule->apply(r, node) : NULL;
+    Node *replacement =
+        rule->root == node->op || rule->root == ANY_OP ? rule->apply(r, node) : NULL;
     if (replacement && replacement != node) {
       node = replacement;
       rule = rules;
@@ -35,14 +36,14 @@ static bool rewrite_round(Rewriter *r, Region *region, const Rule *rules) {
   NodeList order = region_order(g, region);
   Node **replaced = NEW(g->arena, Node *, g->node_count);
   r->uses.count = 0;
-  FOR_EACH(result, region->results) add_uses(r, *result, 1);
-  FOR_EACH(each, order)
+  FOR_EACH (result, region->results) add_uses(r, *result, 1);
+  FOR_EACH (each, order)
     for (int i = 0; i < (*each)->count; i++)
       if (!i || (*each)->in[i] != (*each)->in[i - 1]) add_uses(r, (*each)->in[i], 1);
 
   bool changed = false;
   NodeList operands = {0};
-  FOR_EACH(each, order) {
+  FOR_EACH (each, order) {
     Node *old = *each, *node = old;
     g->origin = old->origin;
     if (node_region(old)) rewrite(g, node_region(old), rules, r->context);
@@ -57,7 +58,7 @@ static bool rewrite_round(Rewriter *r, Region *region, const Rule *rules) {
     add_uses(r, node, use_count(r, old) - is_operand);
     changed = true;
   }
-  FOR_EACH(result, region->results) *result = replaced[(*result)->id];
+  FOR_EACH (result, region->results) *result = replaced[(*result)->id];
   return changed;
 }
 
@@ -70,7 +71,8 @@ Node *match_with_number(Node *node, Op op, double *out_number) {
   if (node->op != op) return NULL;
   bool commutes = op != OP_SUB && op != OP_DIV && op != OP_POW;
   for (int side = 0; side <= commutes; side++)
-    if (ir_as_number(node->in[1 - side], out_number) && shape_same(&node->in[side]->shape, &node->shape))
+    if (ir_as_number(node->in[1 - side], out_number) &&
+        shape_same(&node->in[side]->shape, &node->shape))
       return node->in[side];
   return NULL;
 }

@@ -19,11 +19,13 @@ static int new_slots(Assembler *a, int count) {
 
 // These two concern the instruction that is emitted next.
 static void uses(Assembler *a, const OnnxValues *values) {
-  FOR_EACH(value, *values) if (*value) a->code->lives.items[(*value)->id].last_used = here(a);
+  FOR_EACH (value, *values)
+    if (*value) a->code->lives.items[(*value)->id].last_used = here(a);
 }
 
 static void sets(Assembler *a, const OnnxValues *values) {
-  FOR_EACH(value, *values) if (*value) a->code->lives.items[(*value)->id].set = here(a);
+  FOR_EACH (value, *values)
+    if (*value) a->code->lives.items[(*value)->id].set = here(a);
 }
 
 static void assemble(Assembler *a, const OnnxGraph *graph);
@@ -70,9 +72,10 @@ static void assemble_loop(Assembler *a, Instruction instruction) {
 }
 
 static void assemble(Assembler *a, const OnnxGraph *graph) {
-  FOR_EACH(node, graph->nodes) {
+  FOR_EACH (node, graph->nodes) {
     Instruction instruction = {.kind = DO_NODE, .node = node, .op = onnx_find_op(node)};
-    if (!instruction.op) arena_raise(a->arena, fail(STATUS_INTERNAL, "%s was not claimed", node->label));
+    if (!instruction.op)
+      arena_raise(a->arena, fail(STATUS_INTERNAL, "%s was not claimed", node->label));
     uses(a, &node->inputs);
     sets(a, &node->outputs);
     if (instruction.op->flags & IS_BRANCH) {
@@ -93,5 +96,6 @@ void code_init(Code *code, Arena *arena, const OnnxModel *model) {
   code->token_slot = new_slots(&a, 1);
   assemble(&a, &model->graph);
   uses(&a, &model->graph.outputs);
+  code->lives.items[code->token_slot].last_used = here(&a);
   emit(&a, (Instruction){.kind = DO_RETURN, .body = &model->graph});
 }

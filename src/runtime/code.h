@@ -43,5 +43,6 @@ typedef struct Code {
 void code_init(Code *code, Arena *arena, const OnnxModel *model);
 
 static inline bool code_is_live(const Code *code, int slot, int instruction) {
-  return code->lives.items[slot].set < instruction && instruction <= code->lives.items[slot].last_used;
+  return code->lives.items[slot].set < instruction &&
+         instruction <= code->lives.items[slot].last_used;
 }

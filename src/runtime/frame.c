@@ -58,8 +58,8 @@ static Tensor *input_tensor(const Frame *frame, const Plan *plan, int index) {
   return frame->slots[input->slot].items[input->item];
 }
 
-static Status create_result(Frame *frame, const Plan *plan, const PlanResult *result, const ProgramIo *io,
-                            Tensor **out_tensor) {
+static Status create_result(Frame *frame, const Plan *plan, const PlanResult *result,
+                            const ProgramIo *io, Tensor **out_tensor) {
   if (result->source == FROM_INPUT) {
     (*out_tensor = input_tensor(frame, plan, result->index))->references++;
     return OK;
@@ -69,36 +69,43 @@ static Status create_result(Frame *frame, const Plan *plan, const PlanResult *re
   TRY(tensor_create(result->dtype, result->shape.rank, dims, out_tensor));
   Tensor *tensor = *out_tensor;
   tensor->hints = result->hints;
-  TRY(result->output >= 0 ? io->output(io->context, result->output, dims, tensor->rank, &tensor->memory.data)
-                          : tensor_allocate(&frame->device, tensor, result->source == FROM_DEVICE && !result->to_host));
+  TRY(result->output >= 0
+          ? io->output(io->context, result->output, dims, tensor->rank, &tensor->memory.data)
+          : tensor_allocate(&frame->device, tensor,
+                            result->source == FROM_DEVICE && !result->to_host));
   const Node *node = result->node;
   for (int64_t i = 0; result->source == FROM_HOST && i < shape_count_now(&node->shape); i++)
-    scalar_store(tensor->memory.data, node->dtype, i, sym_eval(node->elements[i], &frame->bindings));
+    scalar_store(tensor->memory.data, node->dtype, i,
+                 sym_eval(node->elements[i], &frame->bindings));
   return OK;
 }
 
 static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
   Memory *args = frame->memories, *results = args + plan->arg_tensors.count;
-  for (int i = 0; i < plan->arg_tensors.count; i++) args[i] = input_tensor(frame, plan, plan->arg_tensors.items[i])->memory;
+  for (int i = 0; i < plan->arg_tensors.count; i++)
+    args[i] = input_tensor(frame, plan, plan->arg_tensors.items[i])->memory;
   for (int i = 0; i < plan->results.count; i++) {
     const PlanResult *result = &plan->results.items[i];
     TRY(create_result(frame, plan, result, io, &frame->results[i]));
     if (result->source == FROM_DEVICE) results[result->index] = frame->results[i]->memory;
   }
   if (!plan->executable) return OK;
-  return frame->device.methods->run(frame->device.frame, plan->executable, &(Call){&frame->bindings, args, results});
+  return frame->device.methods->run(frame->device.frame, plan->executable,
+                                    &(Call){&frame->bindings, args, results});
 }
 
 static Status update_slots(Frame *frame, const Plan *plan) {
-  FOR_EACH(slot, plan->finished) slot_clear(&frame->device, &frame->slots[*slot]);
-  FOR_EACH(output, plan->outputs) {
+  FOR_EACH (slot, plan->finished) slot_clear(&frame->device, &frame->slots[*slot]);
+  FOR_EACH (output, plan->outputs) {
     Slot *slot = frame_slot(frame, output->slot);
     if (output->stack) {
-      TRY(annotate(slot_append(&frame->device, slot, frame->results[output->results[0]]), "%s", output->stack));
+      TRY(annotate(slot_append(&frame->device, slot, frame->results[output->results[0]]), "%s",
+                   output->stack));
       continue;
     }
     TRY(slot_reset(&frame->device, slot, output->kind, output->count));
-    for (int i = 0; i < output->count; i++) (slot->items[i] = frame->results[output->results[i]])->references++;
+    for (int i = 0; i < output->count; i++)
+      (slot->items[i] = frame->results[output->results[i]])->references++;
   }
   return OK;
 }
@@ -121,7 +128,8 @@ static Status call_host(Frame *frame, const HostCall *call, int end_slot) {
   int first_output = end_slot - call->outputs;
   for (int i = 0; i < call->inputs; i++) {
     const Tensor *tensor = frame->slots[first_output - call->inputs + i].items[0];
-    inputs[i] = (HostTensor){.dtype = tensor->dtype, .rank = tensor->rank, .data = tensor->memory.data};
+    inputs[i] =
+        (HostTensor){.dtype = tensor->dtype, .rank = tensor->rank, .data = tensor->memory.data};
     memcpy(inputs[i].dims, tensor->dims, sizeof tensor->dims);
   }
   Status status = call->function(call->settings, inputs, outputs);
@@ -141,5 +149,6 @@ Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const Pr
     frame->results[i] = NULL;
   }
   if (status || !plan->host_call.function) return status;
-  return annotate(call_host(frame, &plan->host_call, code->saved_slot + plan->next.saved), "%s", plan->host_call_label);
+  return annotate(call_host(frame, &plan->host_call, code->saved_slot + plan->next.saved), "%s",
+                  plan->host_call_label);
 }

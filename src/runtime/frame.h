@@ -25,4 +25,5 @@ Slot *frame_slot(Frame *frame, int slot);  // for writing
 void frame_clear(Frame *frame);            // ends a run
 
 // Runs a plan for which the frame's bindings are set, and updates the slots.
-MUST_USE Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const ProgramIo *io);
+MUST_USE Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code,
+                               const ProgramIo *io);

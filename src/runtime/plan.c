@@ -25,13 +25,15 @@ typedef struct {
 
 static void upload_tables(Plan *plan, Backend *backend, const Region *region) {
   NodeList order = region_order(&plan->graph, region);
-  FOR_EACH(node, order) {
+  FOR_EACH (node, order) {
     if (node_region(*node)) upload_tables(plan, backend, node_region(*node));
     Constant *table = (*node)->op == OP_CONST ? (*node)->attrs.constant.data : NULL;
     if (!table || table->device) continue;
     VEC_PUSH(&plan->arena, plan->tables, table);
-    arena_check(&plan->arena, backend->methods->weight_create(backend, table->bytes, &table->device));
-    arena_check(&plan->arena, backend->methods->weight_write(backend, table->device, table->host, table->bytes));
+    arena_check(&plan->arena,
+                backend->methods->weight_create(backend, table->bytes, &table->device));
+    arena_check(&plan->arena,
+                backend->methods->weight_write(backend, table->device, table->host, table->bytes));
   }
 }
 
@@ -41,7 +43,8 @@ static void prepare(Plan *plan, Backend *backend, Region *region) {
 }
 
 static void release_executable(const Backend *backend, Executable *executable) {
-  if (executable && backend->methods->release_executable) backend->methods->release_executable(executable);
+  if (executable && backend->methods->release_executable)
+    backend->methods->release_executable(executable);
 }
 
 static Derived *share_derived(const Compilation *c, uint64_t key, size_t bytes) {
@@ -64,20 +67,24 @@ static void release_derived(PlanContext *context, Derived *derived) {
   while (*link != derived) link = &(*link)->next;
   *link = derived->next;
   if (derived->data.device)
-    context->backend->methods->weight_destroy(context->backend, derived->data.device, derived->data.bytes);
+    context->backend->methods->weight_destroy(context->backend, derived->data.device,
+                                              derived->data.bytes);
   free(derived);
 }
 
 static Status run_once(const Compilation *c, const Executable *executable, const Memory *results) {
   Bindings bindings = {0};
   Status status = bindings_reset(&bindings, &c->plan->graph.symbols);
-  if (!status) status = c->device->methods->run(c->device->frame, executable, &(Call){&bindings, NULL, results});
+  if (!status)
+    status =
+        c->device->methods->run(c->device->frame, executable, &(Call){&bindings, NULL, results});
   if (!status) status = c->device->methods->finish(c->device->frame);
   bindings_deinit(&bindings);
   return status;
 }
 
-static void compute_constants(void *context, NodeList values, const uint64_t *keys, Constant **out_constants) {
+static void compute_constants(void *context, NodeList values, const uint64_t *keys,
+                              Constant **out_constants) {
   const Compilation *c = context;
   Arena *arena = &c->plan->arena;
   Backend *backend = c->context->backend;
@@ -85,7 +92,8 @@ static void compute_constants(void *context, NodeList values, const uint64_t *ke
   VEC(Memory) results = {0};
   for (int i = 0; i < values.count; i++) {
     Node *value = values.items[i];
-    Derived *derived = share_derived(c, keys[i], dtype_bytes(value->dtype, shape_count_now(&value->shape)));
+    Derived *derived =
+        share_derived(c, keys[i], dtype_bytes(value->dtype, shape_count_now(&value->shape)));
     Constant *data = out_constants[i] = &derived->data;
     if (data->device) continue;
     arena_check(arena, backend->methods->weight_create(backend, data->bytes, &data->device));
@@ -106,7 +114,7 @@ static void set_arguments(Plan *plan, bool used_only) {
   plan->region.args.count = plan->arg_tensors.count = 0;
   bool *used = NEW(g->arena, bool, g->node_count);
   NodeList order = region_order(g, &plan->region);
-  FOR_EACH(node, order) used[(*node)->id] = true;
+  FOR_EACH (node, order) used[(*node)->id] = true;
   for (int i = 0; i < plan->tensors.count; i++) {
     Node *arg = plan->tensors.items[i].arg;
     if (!arg || (used_only && !used[arg->id])) continue;
@@ -119,7 +127,8 @@ static void write_dump(Plan *plan, const char *path, const Text *text) {
   FILE *file = fopen(path, "ae");
   bool written = file && fputs(text->chars, file) >= 0;
   if (!file || fclose(file) || !written)
-    arena_raise(&plan->arena, fail(STATUS_INVALID, "option dump_ir: cannot write %s: %s", path, strerror(errno)));
+    arena_raise(&plan->arena,
+                fail(STATUS_INVALID, "option dump_ir: cannot write %s: %s", path, strerror(errno)));
 }
 
 static void compile(void *context) {
@@ -151,7 +160,8 @@ static void compile(void *context) {
   write_dump(plan, dump_path, &dump);
 }
 
-Status plan_create(PlanContext *context, Point start, const Slot *slots, const Device *device, Plan **out_plan) {
+Status plan_create(PlanContext *context, Point start, const Slot *slots, const Device *device,
+                   Plan **out_plan) {
   Plan *plan = calloc(1, sizeof *plan);
   if (!plan) return out_of_memory();
   plan->graph.arena = &plan->arena;
@@ -165,9 +175,10 @@ Status plan_create(PlanContext *context, Point start, const Slot *slots, const D
 void plan_destroy(PlanContext *context, Plan *plan) {
   Backend *backend = context->backend;
   release_executable(backend, plan->executable);
-  FOR_EACH(table, plan->tables)
-    if ((*table)->device) backend->methods->weight_destroy(backend, (*table)->device, (*table)->bytes);
-  FOR_EACH(derived, plan->derived) release_derived(context, *derived);
+  FOR_EACH (table, plan->tables)
+    if ((*table)->device)
+      backend->methods->weight_destroy(backend, (*table)->device, (*table)->bytes);
+  FOR_EACH (derived, plan->derived) release_derived(context, *derived);
   arena_deinit(&plan->arena);
   free(plan);
 }
@@ -186,20 +197,25 @@ static bool bind_tensor(const PlanTensor *expected, const Tensor *tensor, Bindin
   for (int i = 0; i < tensor->rank; i++) {
     int64_t size = tensor->dims[i];
     bool sets = expected->binds & axis_bit(i);
-    if ((sets && (size < 1 || size > MAX_DIMENSION)) || !bind(expected->shape.dim[i], size, sets, bindings)) return false;
+    if ((sets && (size < 1 || size > MAX_DIMENSION)) ||
+        !bind(expected->shape.dim[i], size, sets, bindings))
+      return false;
     count *= size;
   }
   if (!expected->elements) return true;
   if (tensor->memory.on_device || count != shape_count_now(&expected->shape)) return false;
   for (int64_t i = 0; i < count; i++)
-    if (!bind(expected->elements[i], scalar_load(tensor->memory.data, tensor->dtype, i), true, bindings)) return false;
+    if (!bind(expected->elements[i], scalar_load(tensor->memory.data, tensor->dtype, i), true,
+              bindings))
+      return false;
   return true;
 }
 
 bool plan_bind(const Plan *plan, const Slot *slots, Bindings *bindings) {
-  FOR_EACH(input, plan->inputs)
-    if (slots[input->slot].kind != input->kind || slots[input->slot].count != input->count) return false;
-  FOR_EACH(tensor, plan->tensors)
+  FOR_EACH (input, plan->inputs)
+    if (slots[input->slot].kind != input->kind || slots[input->slot].count != input->count)
+      return false;
+  FOR_EACH (tensor, plan->tensors)
     if (!bind_tensor(tensor, slots[tensor->slot].items[tensor->item], bindings)) return false;
   return true;
 }

@@ -51,13 +51,13 @@ typedef struct Plan {
   VEC(PlanTensor) tensors;
   VEC(PlanResult) results;
   VEC(PlanSlot) outputs;
-  VEC(int) finished;  // slots that nothing needs afterwards
+  VEC(int) finished;   // slots that nothing needs afterwards
   HostCall host_call;  // on the last slots that were saved
   const char *host_call_label;
   bool uses_token, returns;
 
   Region region;
-  VEC(int) arg_tensors;  // for each argument of the region
+  VEC(int) arg_tensors;    // for each argument of the region
   Executable *executable;  // NULL if the device has nothing to do
   VEC(Constant *) tables;
   VEC(struct Derived *) derived;
@@ -76,8 +76,8 @@ typedef struct PlanContext {
 } PlanContext;
 
 // Traces and compiles the segment at `start` for the values in `slots`.
-MUST_USE Status plan_create(PlanContext *context, Point start, const Slot *slots, const Device *device,
-                            Plan **out_plan);
+MUST_USE Status plan_create(PlanContext *context, Point start, const Slot *slots,
+                            const Device *device, Plan **out_plan);
 void plan_destroy(PlanContext *context, Plan *plan);
 
 // Sets the variables from `slots`, and says whether the plan fits them. Guards are not checked.

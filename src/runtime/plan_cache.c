@@ -15,21 +15,25 @@ Status plan_cache_init(PlanCache *cache) {
 
 void plan_cache_deinit(PlanCache *cache) {
   for (int i = 0; cache->lists && i < cache->context.code.instructions.count; i++) {
-    for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++) plan_destroy(&cache->context, cache->lists[i]->plans[j]);
+    for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++)
+      plan_destroy(&cache->context, cache->lists[i]->plans[j]);
     free(cache->lists[i]);
   }
   free((void *)cache->lists);
 }
 
 // The oldest plan that fits wins, so that the same input keeps meeting the same plan.
-static Status find(PlanCache *cache, Point point, const Slot *slots, Bindings *bindings, Plan **out_plan) {
+static Status find(PlanCache *cache, Point point, const Slot *slots, Bindings *bindings,
+                   Plan **out_plan) {
   Status status = OK;
   *out_plan = NULL;
   pthread_mutex_lock(&cache->lock);
   const PlanList *list = cache->lists[point.instruction];
   for (int i = 0; list && i < list->count && !*out_plan && !status; i++) {
     Plan *plan = list->plans[i];
-    if (plan->start.saved != point.saved || (status = bindings_reset(bindings, &plan->graph.symbols))) continue;
+    if (plan->start.saved != point.saved ||
+        (status = bindings_reset(bindings, &plan->graph.symbols)))
+      continue;
     if (!plan_bind(plan, slots, bindings) || !guards_hold(&plan->graph.symbols, bindings)) continue;
     plan->references++;
     plan->last_used = ++cache->clock;
@@ -45,7 +49,8 @@ static void evict(PlanCache *cache, int first, int end) {
   int oldest = 0;
   for (int i = first; i < end; i++)
     for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++)
-      if (!home || cache->lists[i]->plans[j]->last_used < home->plans[oldest]->last_used) home = cache->lists[i], oldest = j;
+      if (!home || cache->lists[i]->plans[j]->last_used < home->plans[oldest]->last_used)
+        home = cache->lists[i], oldest = j;
   if (!home) return;
   Plan *plan = home->plans[oldest];
   for (home->count--; oldest < home->count; oldest++) home->plans[oldest] = home->plans[oldest + 1];
@@ -55,7 +60,8 @@ static void evict(PlanCache *cache, int first, int end) {
 
 static void insert(PlanCache *cache, Plan *plan) {
   int at = plan->start.instruction;
-  size_t limit = (size_t)max64(cache->context.backend->options.cache_limit_bytes / PLAN_SHARE, LEAST_PLAN_BYTES);
+  size_t limit = (size_t)max64(cache->context.backend->options.cache_limit_bytes / PLAN_SHARE,
+                               LEAST_PLAN_BYTES);
   pthread_mutex_lock(&cache->lock);
   plan->references = 1;
   if (!cache->lists[at]) cache->lists[at] = calloc(1, sizeof(PlanList));
@@ -71,8 +77,8 @@ static void insert(PlanCache *cache, Plan *plan) {
   pthread_mutex_unlock(&cache->lock);
 }
 
-static Status create(PlanCache *cache, Point point, const Slot *slots, const Device *device, Bindings *bindings,
-                     Plan **out_plan) {
+static Status create(PlanCache *cache, Point point, const Slot *slots, const Device *device,
+                     Bindings *bindings, Plan **out_plan) {
   Plan *plan;
   TRY(plan_create(&cache->context, point, slots, device, &plan));
   Status status = bindings_reset(bindings, &plan->graph.symbols);

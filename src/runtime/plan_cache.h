@@ -14,7 +14,7 @@ typedef struct PlanCache {
   struct PlanList {
     Plan *plans[MAX_PLANS_PER_INSTRUCTION];
     int count;
-  } **lists;  // by instruction
+  } * *lists;  // by instruction
   size_t bytes;
   uint64_t clock;
 } PlanCache;
@@ -23,7 +23,8 @@ typedef struct PlanCache {
 MUST_USE Status plan_cache_init(PlanCache *cache);
 void plan_cache_deinit(PlanCache *cache);  // also after a failed init, or on a zeroed one
 
-// A plan for the values in `slots`, found or made, with `bindings` set for it. Release it after use.
-MUST_USE Status plan_cache_acquire(PlanCache *cache, Point point, const Slot *slots, const Device *device,
-                                   Bindings *bindings, Plan **out_plan);
+// A plan for the values in `slots`, found or made, with `bindings` set for it. Release it after
+// use.
+MUST_USE Status plan_cache_acquire(PlanCache *cache, Point point, const Slot *slots,
+                                   const Device *device, Bindings *bindings, Plan **out_plan);
 void plan_cache_release(PlanCache *cache, Plan *plan);

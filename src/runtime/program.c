@@ -33,7 +33,9 @@ static Hints declared_hints(const OnnxValue *input) {
   for (int i = 0; i < MAX_RANK; i++) {
     if (i < type->rank && type->dims[i] >= 0) continue;
     const char *name = i < type->rank ? type->dim_names[i] : "";
-    hints.dims[i] = (uint32_t)(*name ? hash_bytes(0, name, strlen(name)) : hash_word(input->id + 1, i)) | 1U << 31;
+    hints.dims[i] =
+        (uint32_t)(*name ? hash_bytes(0, name, strlen(name)) : hash_word(input->id + 1, i)) |
+        1U << 31;
   }
   return hints;
 }
@@ -45,13 +47,15 @@ static void build(void *context) {
   code_init(&shared->code, &program->arena, program->model);
   weights_init(&shared->weights, &program->arena, program->model, shared->backend);
   program->input_hints = NEW(&program->arena, Hints, inputs->count);
-  for (int i = 0; i < inputs->count; i++) program->input_hints[i] = declared_hints(inputs->items[i]);
+  for (int i = 0; i < inputs->count; i++)
+    program->input_hints[i] = declared_hints(inputs->items[i]);
   if (getentropy(&program->entropy, sizeof program->entropy))
     arena_raise(&program->arena, fail(STATUS_PLATFORM, "the system gives no entropy"));
   arena_check(&program->arena, plan_cache_init(&program->cache));
 }
 
-Status program_create(Arena *arena, const OnnxModel *model, Backend *backend, Program **out_program) {
+Status program_create(Arena *arena, const OnnxModel *model, Backend *backend,
+                      Program **out_program) {
   Program *program = *out_program = malloc(sizeof *program);
   if (!program) {
     arena_deinit(arena);
@@ -85,7 +89,8 @@ static Status lease_frame(Program *program, Frame **out_frame) {
   const PlanContext *shared = &program->cache.context;
   Status status = OK;
   pthread_mutex_lock(&program->pool_lock);
-  while (!program->idle && program->frame_count == MAX_FRAMES) pthread_cond_wait(&program->frame_returned, &program->pool_lock);
+  while (!program->idle && program->frame_count == MAX_FRAMES)
+    pthread_cond_wait(&program->frame_returned, &program->pool_lock);
   *out_frame = program->idle;
   if (program->idle) {
     program->idle = program->idle->next;
@@ -132,12 +137,14 @@ static Status set_inputs(Program *program, Frame *frame, const ProgramIo *io, ui
   const OnnxValues *inputs = &program->model->graph.inputs;
   for (int i = 0; i < inputs->count; i++) {
     Slot *slot = frame_slot(frame, inputs->items[i]->id);
-    Status status = io->input(io->context, i, add_input_tensor, &(InputSink){slot, &program->input_hints[i]}, &slot->kind);
+    Status status = io->input(io->context, i, add_input_tensor,
+                              &(InputSink){slot, &program->input_hints[i]}, &slot->kind);
     if (status) return annotate(status, "input '%s'", inputs->items[i]->name);
   }
   Slot *slot = frame_slot(frame, program->cache.context.code.token_slot);
   slot->kind = VALUE_TENSOR;
-  return add_input_tensor(&(InputSink){slot, &(Hints){.symbolic = false}}, &(HostTensor){U64, 1, {2}, token});
+  return add_input_tensor(&(InputSink){slot, &(Hints){.symbolic = false}},
+                          &(HostTensor){U64, 1, {2}, token});
 }
 
 static Status run_segments(Program *program, Frame *frame, const ProgramIo *io) {
@@ -146,7 +153,8 @@ static Status run_segments(Program *program, Frame *frame, const ProgramIo *io) 
   Point point = {0};
   for (bool returned = false; !returned;) {
     Plan *plan;
-    TRY(plan_cache_acquire(&program->cache, point, frame->slots, &frame->device, &frame->bindings, &plan));
+    TRY(plan_cache_acquire(&program->cache, point, frame->slots, &frame->device, &frame->bindings,
+                           &plan));
     if (plan->uses_token) token[0] = program->draws++;
     Status status = frame_run_plan(frame, plan, &program->cache.context.code, io);
     point = plan->next;

@@ -10,13 +10,14 @@ typedef struct Program Program;
 typedef struct ProgramIo {
   void *context;
   // Hands each tensor of an input to `add`, and gives the input's kind. The data lasts for the run.
-  Status (*input)(void *context, int index, Status (*add)(void *sink, const HostTensor *tensor), void *sink,
-                  ValueKind *out_kind);
+  Status (*input)(void *context, int index, Status (*add)(void *sink, const HostTensor *tensor),
+                  void *sink, ValueKind *out_kind);
   Status (*output)(void *context, int index, const int64_t *dims, int rank, void **out_data);
 } ProgramIo;
 
 // Takes over `arena`, which holds `model`, also on failure. Copies the constants.
-MUST_USE Status program_create(Arena *arena, const OnnxModel *model, Backend *backend, Program **out_program);
+MUST_USE Status program_create(Arena *arena, const OnnxModel *model, Backend *backend,
+                               Program **out_program);
 void program_destroy(Program *program);
 
 MUST_USE Status program_run(Program *program, const ProgramIo *io);

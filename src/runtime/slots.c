@@ -78,12 +78,14 @@ static Status grow_stack(const Device *device, Tensor *stack, size_t capacity) {
 Status slot_append(const Device *device, Slot *slot, const Tensor *row) {
   if (!slot->count) TRY(start_stack(device, slot, row));
   Tensor *stack = slot->items[0];
-  if (stack->rank != row->rank + 1 || memcmp(stack->dims + 1, row->dims, row->rank * sizeof *row->dims) != 0)
+  if (stack->rank != row->rank + 1 ||
+      memcmp(stack->dims + 1, row->dims, row->rank * sizeof *row->dims) != 0)
     return fail(STATUS_INVALID, "a scan output changes its shape between trips");
   size_t bytes = stack->memory.bytes + row->memory.bytes;
   if (bytes > stack->capacity) TRY(grow_stack(device, stack, 2 * bytes));
   if (row->memory.bytes)
-    TRY(device->methods->copy(device->frame, (char *)stack->memory.data + stack->memory.bytes, row->memory));
+    TRY(device->methods->copy(device->frame, (char *)stack->memory.data + stack->memory.bytes,
+                              row->memory));
   stack->memory.bytes = bytes;
   stack->dims[0]++;
   return OK;

@@ -7,8 +7,8 @@
 // What the producer of a tensor knew of it. Hints choose what the next segment's plan treats as
 // constant, and which of its sizes as one; the plan checks all that, so they may be wrong.
 typedef struct Hints {
-  uint32_t dims[MAX_RANK];   // 0 for a constant size; sizes with one tag were one expression
-  bool symbolic;             // it was computed on the host, as sizes are
+  uint32_t dims[MAX_RANK];     // 0 for a constant size; sizes with one tag were one expression
+  bool symbolic;               // it was computed on the host, as sizes are
   uint64_t constant_elements;  // of a symbolic one, a bit set
 } Hints;
 
@@ -40,7 +40,8 @@ MUST_USE Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor
 MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);
 void tensor_release(const Device *device, Tensor *tensor);  // accepts NULL
 
-// Empties the slot, and makes room for `count` tensors, whose references the caller then hands over.
+// Empties the slot, and makes room for `count` tensors, whose references the caller then hands
+// over.
 MUST_USE Status slot_reset(const Device *device, Slot *slot, ValueKind kind, int count);
 void slot_clear(const Device *device, Slot *slot);
 // Appends `row` to the tensor in the slot, along a new leading axis.

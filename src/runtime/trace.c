@@ -4,7 +4,8 @@
 static void begin_lowering(Tracer *t, const Instruction *instruction) {
   const OnnxNode *node = instruction->node;
   Lowering *l = &t->lowering;
-  *l = (Lowering){.g = t->g, .node = node, .version = node->version, .variant = instruction->op->variant};
+  *l = (Lowering){
+      .g = t->g, .node = node, .version = node->version, .variant = instruction->op->variant};
   l->claimed = instruction->kind != DO_NODE;
   l->restored_count = t->at.saved;
   for (int i = 0; i < l->restored_count; i++)
@@ -16,11 +17,13 @@ static void trace_node(Tracer *t, const Instruction *instruction) {
   Lowering *l = &t->lowering;
   l->inputs = NEW(t->g->arena, Value, node->inputs.count);
   l->outputs = NEW(t->g->arena, Value, node->outputs.count);
-  for (int i = 0; i < node->inputs.count; i++) l->inputs[i] = traced_value(t, node->inputs.items[i]);
+  for (int i = 0; i < node->inputs.count; i++)
+    l->inputs[i] = traced_value(t, node->inputs.items[i]);
   instruction->op->lower(l);
   for (int i = 0; i < node->outputs.count; i++) {
     const OnnxValue *result = node->outputs.items[i];
-    if (result && !l->outputs[i].kind && !result->type.is_optional) ir_refuse(t->g, "output %d is not implemented", i);
+    if (result && !l->outputs[i].kind && !result->type.is_optional)
+      ir_refuse(t->g, "output %d is not implemented", i);
     set_value(t, result, l->outputs[i]);
   }
   go_to(t, t->at.instruction + 1);
@@ -42,7 +45,8 @@ static void trace_instruction(void *context) {
 static void suspend(Tracer *t) {
   const Lowering *l = &t->lowering;
   for (int i = l->restored_count; i < l->saved_count; i++)
-    set_slot(t, t->context->code.saved_slot + i, tensor_value(t->g, l->saved[i].node))->to_host = l->saved[i].on_host;
+    set_slot(t, t->context->code.saved_slot + i, tensor_value(t->g, l->saved[i].node))->to_host =
+        l->saved[i].on_host;
   t->plan->host_call = l->host_call;
   t->plan->host_call_label = l->node->label;
   end_segment(t, (Point){t->at.instruction, l->saved_count + l->host_call.outputs});

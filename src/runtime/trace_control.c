@@ -5,18 +5,26 @@
 // segment or more for each trip.
 #include "runtime/tracer.h"
 
-// The body of a Loop takes (index, condition, carried..) and gives (condition, carried.., stacked..).
+// The body of a Loop takes (index, condition, carried..) and gives (condition, carried..,
+// stacked..).
 enum { BODY_INDEX, BODY_CONDITION, BODY_CARRIED };
 
-static int carried_count(const Instruction *loop) { return loop->body->inputs.count - BODY_CARRIED; }
-static int stacked_count(const Instruction *loop) { return loop->body->outputs.count - 1 - carried_count(loop); }
+static int carried_count(const Instruction *loop) {
+  return loop->body->inputs.count - BODY_CARRIED;
+}
+static int stacked_count(const Instruction *loop) {
+  return loop->body->outputs.count - 1 - carried_count(loop);
+}
 
 static Node *tensor_in(Tracer *t, Value value) {
-  if (value.kind != VALUE_TENSOR) ir_fail(t->g, "a sequence or an empty optional stands for a tensor");
+  if (value.kind != VALUE_TENSOR)
+    ir_fail(t->g, "a sequence or an empty optional stands for a tensor");
   return value.items[0];
 }
 
-static Node *traced_tensor(Tracer *t, const OnnxValue *value) { return tensor_in(t, traced_value(t, value)); }
+static Node *traced_tensor(Tracer *t, const OnnxValue *value) {
+  return tensor_in(t, traced_value(t, value));
+}
 
 static void trace_branch(Tracer *t, const Instruction *branch) {
   Sym *condition = read_sym(&t->lowering, traced_tensor(t, onnx_value(&branch->node->inputs, 0)));
@@ -42,7 +50,9 @@ typedef struct {
   Sym *trips;
 } Counted;
 
-static _Noreturn void not_counted(Tracer *t) { arena_raise(t->g->arena, fail(STATUS_STOP, "not a counted loop")); }
+static _Noreturn void not_counted(Tracer *t) {
+  arena_raise(t->g->arena, fail(STATUS_STOP, "not a counted loop"));
+}
 
 static void trace_counted_trip(Graph *g, void *context, Node *index, Node **values) {
   const Counted *counted = context;
@@ -55,8 +65,10 @@ static void trace_counted_trip(Graph *g, void *context, Node *index, Node **valu
     set_value(t, body->inputs.items[BODY_CARRIED + i], tensor_value(g, values[i]));
   go_to(t, t->at.instruction + 2);
   trace_until(t, counted->loop->target - 1);
-  if (g->token != token || !ir_is_number(traced_tensor(t, body->outputs.items[0]), 1)) not_counted(t);
-  for (int i = 1; i < body->outputs.count; i++) values[i - 1] = traced_tensor(t, body->outputs.items[i]);
+  if (g->token != token || !ir_is_number(traced_tensor(t, body->outputs.items[0]), 1))
+    not_counted(t);
+  for (int i = 1; i < body->outputs.count; i++)
+    values[i - 1] = traced_tensor(t, body->outputs.items[i]);
 }
 
 static void trace_counted_loop(void *context) {
@@ -64,9 +76,12 @@ static void trace_counted_loop(void *context) {
   Tracer *t = counted->t;
   const Instruction *loop = counted->loop;
   Node **values = NEW(t->g->arena, Node *, loop->node->outputs.count);
-  for (int i = 0; i < carried_count(loop); i++) values[i] = traced_tensor(t, loop->node->inputs.items[BODY_CARRIED + i]);
-  ir_loop(t->g, counted->trips, values, carried_count(loop), stacked_count(loop), trace_counted_trip, counted);
-  for (int i = 0; i < loop->node->outputs.count; i++) set_value(t, loop->node->outputs.items[i], tensor_value(t->g, values[i]));
+  for (int i = 0; i < carried_count(loop); i++)
+    values[i] = traced_tensor(t, loop->node->inputs.items[BODY_CARRIED + i]);
+  ir_loop(t->g, counted->trips, values, carried_count(loop), stacked_count(loop),
+          trace_counted_trip, counted);
+  for (int i = 0; i < loop->node->outputs.count; i++)
+    set_value(t, loop->node->outputs.items[i], tensor_value(t->g, values[i]));
 }
 
 // Whatever goes wrong here, going round on the host either copes with it or reports it properly.
@@ -84,8 +99,8 @@ static bool try_counted_loop(Tracer *t, const Instruction *loop, Sym *trips) {
   return counted;
 }
 
-static void start_trip(Tracer *t, const Instruction *loop, Sym *index, Node *condition, const Value *carried,
-                       const Value *previous) {
+static void start_trip(Tracer *t, const Instruction *loop, Sym *index, Node *condition,
+                       const Value *carried, const Value *previous) {
   set_slot(t, loop->slot + LOOP_INDEX, tensor_value(t->g, ir_sym(t->g, I64, index)))->varies = true;
   set_value(t, loop->body->inputs.items[BODY_INDEX], (Value){0});  // each trip sets it afresh
   Binding *going = set_scalar_input(t, loop, BODY_CONDITION, condition);
@@ -105,13 +120,16 @@ static Value *traced_values(Tracer *t, OnnxValue *const *values, int count) {
 
 static void trace_loop_enter(Tracer *t, const Instruction *loop) {
   Graph *g = t->g;
-  const OnnxValue *limit = onnx_value(&loop->node->inputs, 0), *start = onnx_value(&loop->node->inputs, 1);
+  const OnnxValue *limit = onnx_value(&loop->node->inputs, 0),
+                  *start = onnx_value(&loop->node->inputs, 1);
   Sym *trips = limit ? read_sym(&t->lowering, traced_tensor(t, limit)) : sym_int(g, INT64_MAX);
   Node *condition = start ? traced_tensor(t, start) : ir_int(g, BOOL, 1);
-  if (ir_is_number(condition, 1) && guard_less(g, trips, sym_int(g, MAX_DIMENSION)) && try_counted_loop(t, loop, trips))
+  if (ir_is_number(condition, 1) && guard_less(g, trips, sym_int(g, MAX_DIMENSION)) &&
+      try_counted_loop(t, loop, trips))
     return;
   set_slot(t, loop->slot + LOOP_TRIPS, tensor_value(g, ir_sym(g, I64, trips)));
-  for (int i = 0; i < stacked_count(loop); i++) set_slot(t, loop->slot + LOOP_STACKS + i, (Value){0});
+  for (int i = 0; i < stacked_count(loop); i++)
+    set_slot(t, loop->slot + LOOP_STACKS + i, (Value){0});
   start_trip(t, loop, sym_int(g, 0), condition,
              traced_values(t, loop->node->inputs.items + BODY_CARRIED, carried_count(loop)), NULL);
   end_segment(t, (Point){t->at.instruction + 1, 0});
@@ -123,8 +141,10 @@ static Sym *loop_number(Tracer *t, const Instruction *loop, int which) {
 
 static void trace_loop_test(Tracer *t, const Instruction *loop) {
   Sym *index = loop_number(t, loop, LOOP_INDEX);
-  Sym *condition = read_sym(&t->lowering, traced_tensor(t, loop->body->inputs.items[BODY_CONDITION]));
-  bool goes_on = guard_less(t->g, index, loop_number(t, loop, LOOP_TRIPS)) && guard(t->g, condition);
+  Sym *condition =
+      read_sym(&t->lowering, traced_tensor(t, loop->body->inputs.items[BODY_CONDITION]));
+  bool goes_on =
+      guard_less(t->g, index, loop_number(t, loop, LOOP_TRIPS)) && guard(t->g, condition);
   set_scalar_input(t, loop, BODY_INDEX, ir_sym(t->g, I64, index));
   set_scalar_input(t, loop, BODY_CONDITION, ir_int(t->g, BOOL, 1));
   go_to(t, goes_on ? t->at.instruction + 1 : loop->target);
@@ -136,8 +156,11 @@ static void trace_loop_next(Tracer *t, const Instruction *loop) {
   Value *previous = traced_values(t, body->inputs.items + BODY_CARRIED, carried);
   Value *results = traced_values(t, body->outputs.items, body->outputs.count);
   for (int i = 0; i < stacked_count(loop); i++)
-    set_slot(t, loop->slot + LOOP_STACKS + i, tensor_value(t->g, tensor_in(t, results[1 + carried + i])))->stack = loop->node->label;
-  start_trip(t, loop, sym_plus(t->g, loop_number(t, loop, LOOP_INDEX), 1), tensor_in(t, results[0]), results + 1, previous);
+    set_slot(t, loop->slot + LOOP_STACKS + i,
+             tensor_value(t->g, tensor_in(t, results[1 + carried + i])))
+        ->stack = loop->node->label;
+  start_trip(t, loop, sym_plus(t->g, loop_number(t, loop, LOOP_INDEX), 1), tensor_in(t, results[0]),
+             results + 1, previous);
   end_segment(t, (Point){loop->target, 0});
 }
 
@@ -153,7 +176,8 @@ static void trace_loop_exit(Tracer *t, const Instruction *loop) {
   for (int i = 0; i < loop->node->outputs.count; i++) {
     Value value = i < carried ? traced_value(t, loop->body->inputs.items[BODY_CARRIED + i])
                               : slot_value(t, loop->slot + LOOP_STACKS + i - carried);
-    if (i >= carried && !value.kind) value = tensor_value(t->g, empty_stack(t->g, &loop->body->outputs.items[1 + i]->type));
+    if (i >= carried && !value.kind)
+      value = tensor_value(t->g, empty_stack(t->g, &loop->body->outputs.items[1 + i]->type));
     set_value(t, loop->node->outputs.items[i], value);
   }
   go_to(t, t->at.instruction + 1);
@@ -161,7 +185,8 @@ static void trace_loop_exit(Tracer *t, const Instruction *loop) {
 
 void trace_control(Tracer *t, const Instruction *instruction) {
   static void (*const tracers[])(Tracer *, const Instruction *) = {
-      [DO_BRANCH] = trace_branch,       [DO_MERGE] = trace_merge,         [DO_LOOP_ENTER] = trace_loop_enter,
-      [DO_LOOP_TEST] = trace_loop_test, [DO_LOOP_NEXT] = trace_loop_next, [DO_LOOP_EXIT] = trace_loop_exit};
+      [DO_BRANCH] = trace_branch,         [DO_MERGE] = trace_merge,
+      [DO_LOOP_ENTER] = trace_loop_enter, [DO_LOOP_TEST] = trace_loop_test,
+      [DO_LOOP_NEXT] = trace_loop_next,   [DO_LOOP_EXIT] = trace_loop_exit};
   tracers[instruction->kind](t, instruction);
 }

@@ -32,17 +32,19 @@ static Node *read_elements(Tracer *t, PlanTensor *input, uint64_t constants) {
     input->elements = NEW(g->arena, Sym *, count);
     for (int64_t i = 0; i < count; i++) {
       Scalar value = scalar_load(tensor->memory.data, tensor->dtype, i);
-      input->elements[i] = i < 64 && constants >> i & 1
-                               ? sym_int(g, value)
-                               : sym_variable(g, value, ranged ? scalar_lowest(tensor->dtype) : INT64_MIN,
-                                              ranged ? scalar_highest(tensor->dtype) : INT64_MAX);
+      input->elements[i] =
+          i < 64 && constants >> i & 1
+              ? sym_int(g, value)
+              : sym_variable(g, value, ranged ? scalar_lowest(tensor->dtype) : INT64_MIN,
+                             ranged ? scalar_highest(tensor->dtype) : INT64_MAX);
     }
   }
   return ir_host(g, tensor->dtype, input->shape, input->elements);
 }
 
 static PlanTensor *input_of(const Tracer *t, const Node *arg) {
-  const int *index = arg->op == OP_ARG ? map_get(&t->tensors_by_arg, &arg->id, sizeof arg->id) : NULL;
+  const int *index =
+      arg->op == OP_ARG ? map_get(&t->tensors_by_arg, &arg->id, sizeof arg->id) : NULL;
   return index ? &t->plan->tensors.items[*index] : NULL;
 }
 
@@ -65,9 +67,11 @@ static Node *enter_tensor(Tracer *t, int slot, int item) {
 
   int bits = dtype_bits(tensor->dtype);
   Shape shape = input->shape;
-  if (bits < 8) shape = SHAPE(sym_ceil_div(g, shape_product(g, &shape, 0, shape.rank), sym_int(g, 8 / bits)));
+  if (bits < 8)
+    shape = SHAPE(sym_ceil_div(g, shape_product(g, &shape, 0, shape.rank), sym_int(g, 8 / bits)));
   Node *arg = input->arg = ir_arg(g, bits < 8 ? U8 : tensor->dtype, shape);
-  *map_slot(g->arena, &t->tensors_by_arg, &arg->id, sizeof arg->id) = arena_copy(g->arena, &index, sizeof index);
+  *map_slot(g->arena, &t->tensors_by_arg, &arg->id, sizeof arg->id) =
+      arena_copy(g->arena, &index, sizeof index);
   return bits < 8 ? unpack_storage(g, arg, tensor->dtype, input->shape) : arg;
 }
 
@@ -106,7 +110,8 @@ static Node *first_token(void *context) {
 }
 
 void tracer_init(Tracer *t, Plan *plan, const PlanContext *context, const Slot *slots) {
-  *t = (Tracer){.plan = plan, .g = &plan->graph, .context = context, .slots = slots, .at = plan->start};
+  *t = (Tracer){
+      .plan = plan, .g = &plan->graph, .context = context, .slots = slots, .at = plan->start};
   t->bindings = NEW(&plan->arena, Binding *, context->code.lives.count);
   plan->graph.inputs = (struct GraphInputs){first_token, arg_to_host, t};
 }
@@ -119,12 +124,14 @@ static Hints hints_for(const Node *node, const Binding *binding, int item) {
   Hints hints = {.symbolic = node->op == OP_HOST};
   for (int i = 0; i < ir_rank(node); i++) {
     const Sym *dim = sym_resolve(node->shape.dim[i]);
-    bool grows = previous && (ir_rank(previous) != ir_rank(node) || !sym_same(previous->shape.dim[i], dim));
+    bool grows =
+        previous && (ir_rank(previous) != ir_rank(node) || !sym_same(previous->shape.dim[i], dim));
     if (grows || !sym_is_constant(dim)) hints.dims[i] = (uint32_t)dim->id + 1;
     // A host tensor that grows would be traced again at each length.
     if (grows) hints.symbolic = false;
   }
-  for (int i = 0; hints.symbolic && !binding->varies && i < min64(shape_count_now(&node->shape), 64); i++)
+  for (int i = 0;
+       hints.symbolic && !binding->varies && i < min64(shape_count_now(&node->shape), 64); i++)
     hints.constant_elements |= (uint64_t)sym_is_constant(node->elements[i]) << i;
   return hints;
 }
@@ -151,8 +158,9 @@ static int shared_result(Tracer *t, const Binding *binding, int item) {
   int key[] = {node->id, binding->varies};
   void **known = map_slot(t->g->arena, &t->results_by_node, key, sizeof key);
   if (!*known) {
-    int index = add_result(t, (PlanResult){node, node->dtype, node->shape, hints_for(node, binding, item),
-                                           binding->to_host, .output = -1});
+    int index =
+        add_result(t, (PlanResult){node, node->dtype, node->shape, hints_for(node, binding, item),
+                                   binding->to_host, .output = -1});
     *known = arena_copy(t->g->arena, &index, sizeof index);
   }
   return *(int *)*known;
@@ -169,7 +177,8 @@ static void leave_slot(Tracer *t, int slot) {
 static void close_segment(Tracer *t) {
   if (t->regions) arena_raise(t->g->arena, fail(STATUS_STOP, "a region cannot end a segment"));
   Node *token = t->g->token;
-  if (token && token->op != OP_ARG) add_result(t, (PlanResult){token, token->dtype, token->shape, .output = -1});
+  if (token && token->op != OP_ARG)
+    add_result(t, (PlanResult){token, token->dtype, token->shape, .output = -1});
   t->ended = true;
 }
 
@@ -178,7 +187,7 @@ void end_segment(Tracer *t, Point next) {
   const Code *code = &t->context->code;
   t->plan->next = next;
   for (int to_host = 1; to_host >= 0; to_host--)
-    FOR_EACH(slot, t->touched) {
+    FOR_EACH (slot, t->touched) {
       const Binding *binding = t->bindings[*slot];
       if (binding->to_host != to_host) continue;
       bool is_saved = *slot >= code->saved_slot && *slot < code->saved_slot + next.saved;
@@ -200,7 +209,7 @@ void end_program(Tracer *t, const OnnxValues *outputs) {
     if (value.kind != VALUE_TENSOR || value.items[0]->dtype != dtype_carrier(dtype))
       ir_fail(t->g, "output '%s' is no tensor of %s", declared->name, dtype_name(dtype));
     Node *node = value.items[0];
-    add_result(t, (PlanResult){dtype_bits(dtype) < 8 ? pack_storage(t->g, node, dtype) : node, dtype,
-                               node->shape, .to_host = true, .output = i});
+    add_result(t, (PlanResult){dtype_bits(dtype) < 8 ? pack_storage(t->g, node, dtype) : node,
+                               dtype, node->shape, .to_host = true, .output = i});
   }
 }

@@ -6,8 +6,8 @@
 
 typedef struct Binding {
   Value value;
-  bool is_set;        // by this segment
-  bool varies;        // it changes from trip to trip of a loop, so its elements are no constants
+  bool is_set;  // by this segment
+  bool varies;  // it changes from trip to trip of a loop, so its elements are no constants
   bool to_host;
   const Value *previous;  // of a carried value: what this trip began with
   const char *stack;      // see PlanSlot
@@ -23,7 +23,7 @@ typedef struct Tracer {
   Map sizes, tensors_by_arg, results_by_node;
   Point at;
   bool ended;
-  int regions;  // how many OP_LOOP bodies are being traced; the segment cannot end inside one
+  int regions;        // how many OP_LOOP bodies are being traced; the segment cannot end inside one
   Lowering lowering;  // of the current instruction
 } Tracer;
 

@@ -43,7 +43,8 @@ static Weight *add_weight(Packer *p, const OnnxValue *value, Stack **stack) {
     VEC_PUSH(p->arena, p->weights->stored, &(*stack)->data);
   }
   Weight *weight = p->weights->by_value[value->id] = NEW(p->arena, Weight, 1);
-  *weight = (Weight){&value->constant, .stack = *stack, .first_row = (*stack)->rows, .offset = (*stack)->data.bytes};
+  *weight = (Weight){&value->constant, .stack = *stack, .first_row = (*stack)->rows,
+                     .offset = (*stack)->data.bytes};
   (*stack)->data.bytes += value->constant.bytes;
   VEC_PUSH(p->arena, p->all, weight);
   return weight;
@@ -55,7 +56,8 @@ static void follow_wish(Packer *p, const OnnxNode *node, const WeightLayout *lay
   if (!value || !value->is_constant || p->weights->by_value[value->id]) return;
   const OnnxTensor *tensor = &value->constant;
   int64_t perm[MAX_RANK] = {0};
-  if (!tensor->bytes || !tensor->rank || dtype_bits(tensor->dtype) < 8 || !layout->permutation(node, tensor->rank, perm))
+  if (!tensor->bytes || !tensor->rank || dtype_bits(tensor->dtype) < 8 ||
+      !layout->permutation(node, tensor->rank, perm))
     return;
   Stack *alone = NULL, **stack = &alone;
   if (layout->stacks && tensor->rank == 2 && node->inputs.items[0]) {
@@ -68,10 +70,11 @@ static void follow_wish(Packer *p, const OnnxNode *node, const WeightLayout *lay
 }
 
 static void follow_wishes(Packer *p, const OnnxGraph *graph) {
-  FOR_EACH(node, graph->nodes) {
+  FOR_EACH (node, graph->nodes) {
     const OnnxOp *op = onnx_find_op(node);
     if (op && op->weight) follow_wish(p, node, op->weight);
-    FOR_EACH(attr, node->attrs) if (attr->graph) follow_wishes(p, attr->graph);
+    FOR_EACH (attr, node->attrs)
+      if (attr->graph) follow_wishes(p, attr->graph);
   }
 }
 
@@ -135,7 +138,8 @@ static Status store_weight(void *context, int index) {
   if (permuted) write_permuted(weight, permuted);
   const void *source = permuted ? permuted : weight->tensor->data;
   if (data->host) memcpy((char *)data->host + weight->offset, source, bytes);
-  Status status = p->backend->methods->weight_write(p->backend, (char *)data->device + weight->offset, source, bytes);
+  Status status = p->backend->methods->weight_write(
+      p->backend, (char *)data->device + weight->offset, source, bytes);
   free(permuted);
   return status;
 }
@@ -144,18 +148,20 @@ void weights_init(Weights *weights, Arena *arena, const OnnxModel *model, Backen
   Packer p = {.weights = weights, .arena = arena, .backend = backend};
   weights->by_value = NEW(arena, Weight *, model->values.count);
   follow_wishes(&p, &model->graph);
-  FOR_EACH(value, model->values)
-    if ((*value)->is_constant && !weights->by_value[(*value)->id]) add_weight(&p, *value, &(Stack *){NULL});
-  FOR_EACH(each, weights->stored) {
+  FOR_EACH (value, model->values)
+    if ((*value)->is_constant && !weights->by_value[(*value)->id])
+      add_weight(&p, *value, &(Stack *){NULL});
+  FOR_EACH (each, weights->stored) {
     Constant *data = *each;
     if (data->bytes <= HOST_COPY_BYTES) data->host = NEW(arena, char, data->bytes);
-    if (data->bytes) arena_check(arena, backend->methods->weight_create(backend, data->bytes, &data->device));
+    if (data->bytes)
+      arena_check(arena, backend->methods->weight_create(backend, data->bytes, &data->device));
   }
   arena_check(arena, parallel_for(p.all.count, store_weight, &p));
 }
 
 void weights_deinit(Weights *weights, Backend *backend) {
-  FOR_EACH(data, weights->stored)
+  FOR_EACH (data, weights->stored)
     if ((*data)->device) backend->methods->weight_destroy(backend, (*data)->device, (*data)->bytes);
 }
 
@@ -166,7 +172,8 @@ Node *weight_node(Graph *g, const Weights *weights, const OnnxValue *value) {
   Shape shape = {0};
   for (int i = 0; i < tensor->rank; i++) shape_push(g, &shape, sym_int(g, stored_dim(weight, i)));
   if (dtype_bits(tensor->dtype) < 8)
-    return unpack_storage(g, ir_constant(g, U8, SHAPE(sym_int(g, (int64_t)data->bytes)), data), tensor->dtype, shape);
+    return unpack_storage(g, ir_constant(g, U8, SHAPE(sym_int(g, (int64_t)data->bytes)), data),
+                          tensor->dtype, shape);
   if (!weight->stack->rows) return ir_constant(g, dtype_carrier(tensor->dtype), shape, data);
   shape.dim[0] = sym_int(g, weight->stack->rows);
   Node *stack = ir_constant(g, dtype_carrier(tensor->dtype), shape, data);

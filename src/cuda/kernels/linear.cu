@@ -11,20 +11,24 @@ static_assert(WARPS_K * TILE_M * SUM_STRIDE * sizeof(float) <= STAGES * STAGE_BY
 
 using Sums = float[BLOCKS_M][BLOCKS_N][4];
 
-template <int ROWS> __forceinline__ void fetch(const Args &a, u32 to, const T *matrix, Index top, Index rows, Index step) {
+template <int ROWS>
+__forceinline__ void fetch(const Args &a, u32 to, const T *matrix, Index top, Index rows,
+                           Index step) {
   constexpr int CHUNKS = TILE_K_BYTES / 16;
   const int chunk = threadIdx.x % CHUNKS;
   const Index k = step * TILE_K + chunk * (16 / sizeof(T));
-  EACH(i, ROWS * CHUNKS / THREADS) {
+  EACH (i, ROWS * CHUNKS / THREADS) {
     const int row = threadIdx.x / CHUNKS + i * (THREADS / CHUNKS);
     const bool valid = top + row < rows && k < K;
-    copy_async(to + row * ROW_BYTES + chunk * 16, matrix + (valid ? (top + row) * K + k : 0), valid);
+    copy_async(to + row * ROW_BYTES + chunk * 16, matrix + (valid ? (top + row) * K + k : 0),
+               valid);
   }
 }
 
-template <int COUNT> __forceinline__ Fragment<COUNT> fragment(const u32 *registers) {
+template <int COUNT>
+__forceinline__ Fragment<COUNT> fragment(const u32 *registers) {
   Fragment<COUNT> made;
-  EACH(i, COUNT) {
+  EACH (i, COUNT) {
     made.high[i] = registers[i];
     if constexpr (same_type<T, float>) made.set(i, __uint_as_float(registers[i]));
   }
@@ -36,21 +40,24 @@ __forceinline__ void multiply_stage(Sums &sums, u32 left, u32 right) {
   // Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
   Sums partial = {};
   Sums &target = EXACT ? partial : sums;
-  EACH(k, TILE_K_BYTES / 32 / WARPS_K) {
+  EACH (k, TILE_K_BYTES / 32 / WARPS_K) {
     Fragment<2> columns[BLOCKS_N];
     u32 registers[4];
-    EACH(j, BLOCKS_N / 2) {
+    EACH (j, BLOCKS_N / 2) {
       load_matrices(registers, right + j * 16 * ROW_BYTES + k * WARPS_K * 32);
       columns[2 * j] = fragment<2>(registers);
       columns[2 * j + 1] = fragment<2>(registers + 2);
     }
-    EACH(i, BLOCKS_M) {
+    EACH (i, BLOCKS_M) {
       load_matrices(registers, left + i * 16 * ROW_BYTES + k * WARPS_K * 32);
       const Fragment<4> rows = fragment<4>(registers);
-      EACH(j, BLOCKS_N) multiply_add<T, EXACT>(target[i][j], rows, columns[j]);
+      EACH (j, BLOCKS_N) multiply_add<T, EXACT>(target[i][j], rows, columns[j]);
     }
   }
-  if constexpr (EXACT) EACH(i, BLOCKS_M) EACH(j, BLOCKS_N) EACH(e, 4) sums[i][j][e] += partial[i][j][e];
+  if constexpr (EXACT)
+    EACH (i, BLOCKS_M)
+      EACH (j, BLOCKS_N)
+        EACH (e, 4) sums[i][j][e] += partial[i][j][e];
 }
 
 // For an element that came out as NaN, which an infinite or huge operand can make it falsely.
@@ -66,23 +73,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
   const Index across = (N + TILE_N - 1) / TILE_N, steps = (K + TILE_K - 1) / TILE_K;
   const Index top = blockIdx.x / across * TILE_M, edge = blockIdx.x % across * TILE_N;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warp_k = warp / (WARPS_M * WARPS_N);
-  const int warp_top = warp / WARPS_N % WARPS_M * BLOCKS_M * 16, warp_edge = warp % WARPS_N * BLOCKS_N * 8;
+  const int warp_top = warp / WARPS_N % WARPS_M * BLOCKS_M * 16,
+            warp_edge = warp % WARPS_N * BLOCKS_N * 8;
   constexpr int GROUPS = TILE_N / LANES;
   const int own_column = threadIdx.x % GROUPS * LANES;
 
   if (!CONSTANT_WEIGHTS) await_inputs();
-  EACH(s, STAGES) if (s < steps) fetch<TILE_N>(a, weights + s * STAGE_BYTES, WEIGHT, edge, N, s);
+  EACH (s, STAGES)
+    if (s < steps) fetch<TILE_N>(a, weights + s * STAGE_BYTES, WEIGHT, edge, N, s);
   float bias[LANES] = {};
   if (edge + own_column < N) read_bias(a, (edge + own_column) / LANES, bias);
   if (CONSTANT_WEIGHTS) await_inputs();
-  EACH(s, STAGES) {
+  EACH (s, STAGES) {
     if (s < steps) fetch<TILE_M>(a, inputs + s * STAGE_BYTES, INPUT, top, M, s);
     commit_copies();
   }
 
   Sums sums = {};
   const u32 left = inputs + (warp_top + lane % 16) * ROW_BYTES + lane / 16 * 16 + warp_k * 32;
-  const u32 right = weights + (warp_edge + lane % 8 + lane / 16 * 8) * ROW_BYTES + lane / 8 % 2 * 16 + warp_k * 32;
+  const u32 right = weights + (warp_edge + lane % 8 + lane / 16 * 8) * ROW_BYTES +
+                    lane / 8 % 2 * 16 + warp_k * 32;
 #pragma unroll 1
   for (Index step = 0; step < steps; step++) {
     const u32 stage = step % STAGES * STAGE_BYTES;
@@ -98,22 +108,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
   }
 
   __syncthreads();
-  EACH(i, BLOCKS_M) EACH(j, BLOCKS_N) EACH(half, 2) {
-    const int row = warp_k * TILE_M + warp_top + i * 16 + half * 8 + lane / 4;
-    store(shared, (row * SUM_STRIDE + warp_edge + j * 8) / 2 + lane % 4, Lanes<float, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
-  }
+  EACH (i, BLOCKS_M)
+    EACH (j, BLOCKS_N)
+      EACH (half, 2) {
+        const int row = warp_k * TILE_M + warp_top + i * 16 + half * 8 + lane / 4;
+        store(shared, (row * SUM_STRIDE + warp_edge + j * 8) / 2 + lane % 4,
+              Lanes<float, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
+      }
   __syncthreads();
   const Index column = edge + own_column;
 #pragma unroll 2
   for (int row = threadIdx.x / GROUPS; row < TILE_M; row += THREADS / GROUPS) {
     if (top + row >= M || column >= N) break;
     float result[LANES] = {};
-    EACH(part, WARPS_K) {
-      const auto partial = load<LANES>(shared, ((part * TILE_M + row) * SUM_STRIDE + own_column) / LANES);
-      EACH(i, LANES) result[i] += partial.lanes[i];
+    EACH (part, WARPS_K) {
+      const auto partial =
+          load<LANES>(shared, ((part * TILE_M + row) * SUM_STRIDE + own_column) / LANES);
+      EACH (i, LANES) result[i] += partial.lanes[i];
     }
-    EACH(i, LANES) {
-      if (same_type<T, float> && result[i] != result[i]) result[i] = plain_product(INPUT + (top + row) * K, WEIGHT + (column + i) * K, K);
+    EACH (i, LANES) {
+      if (same_type<T, float> && result[i] != result[i])
+        result[i] = plain_product(INPUT + (top + row) * K, WEIGHT + (column + i) * K, K);
       result[i] += bias[i];
     }
     write(a, top + row, column / LANES, result);

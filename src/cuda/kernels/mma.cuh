@@ -2,11 +2,12 @@
 #pragma once
 
 // c[16 x 8] += a[16 x k] * b[k x 8], where k elements of T are 32 bytes. Float counts as TF32.
-template <class T> __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define MMA(shape, type)                                                                              \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                                         \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                    \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                \
+template <class T>
+__forceinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(shape, type)                                           \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (same_type<T, f16>) MMA("m16n8k16", "f16");
   if constexpr (same_type<T, bf16>) MMA("m16n8k16", "bf16");
@@ -15,7 +16,8 @@ template <class T> __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], co
 }
 
 // A thread's part of an operand. Floats are split in two TF32 numbers: the nearest, and the rest.
-template <int COUNT> struct Fragment {
+template <int COUNT>
+struct Fragment {
   u32 high[COUNT], low[COUNT];
 
   __forceinline__ void set(int i, float x) {
@@ -26,7 +28,8 @@ template <int COUNT> struct Fragment {
 
 // With IS_EXACT, three products give the accuracy of float32. An infinity, or a float that rounds
 // to one, then makes the sum NaN.
-template <class T, bool IS_EXACT> __forceinline__ void multiply_add(float (&c)[4], const Fragment<4> &a, const Fragment<2> &b) {
+template <class T, bool IS_EXACT>
+__forceinline__ void multiply_add(float (&c)[4], const Fragment<4> &a, const Fragment<2> &b) {
   if constexpr (IS_EXACT) {
     mma<float>(c, a.low, b.high);
     mma<float>(c, a.high, b.low);
@@ -34,19 +37,28 @@ template <class T, bool IS_EXACT> __forceinline__ void multiply_add(float (&c)[4
   mma<T>(c, a.high, b.high);
 }
 
-__forceinline__ u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+__forceinline__ u32 shared_address(const void *pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
 
 // Four blocks of 8 rows of 16 bytes; each lane names one row.
 __forceinline__ void load_matrices(u32 (&out)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(address) : "memory");
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
 }
 
 // 16 bytes, or zeros unless `valid`.
 __forceinline__ void copy_async(u32 to, const void *from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int PENDING> __forceinline__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING>
+__forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

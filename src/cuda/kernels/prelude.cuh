@@ -1,4 +1,5 @@
-// What every kernel and all generated code can use. It includes nothing, so NVRTC takes little time.
+// What every kernel and all generated code can use. It includes nothing, so NVRTC takes little
+// time.
 #pragma once
 
 using u8 = unsigned char;
@@ -9,16 +10,25 @@ using u32 = unsigned;
 using i32 = int;
 using u64 = unsigned long long;
 using i64 = long long;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
-template <class A, class B> constexpr bool same_type = false;
-template <class A> constexpr bool same_type<A, A> = true;
-template <class T> constexpr bool is_float = same_type<T, float> || same_type<T, double>;
+template <class A, class B>
+constexpr bool same_type = false;
+template <class A>
+constexpr bool same_type<A, A> = true;
+template <class T>
+constexpr bool is_float = same_type<T, float> || same_type<T, double>;
 
 #define UNROLL _Pragma("unroll")
 // An unrolled loop from 0.
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define EACH(i, count) \
+  UNROLL               \
+  for (int i = 0; i < (count); i++)
 #define INFINITY __int_as_float(0x7f800000)
 
 // ---- A step's arguments, and its checks
@@ -57,7 +67,10 @@ __forceinline__ void await_inputs() {
 
 // ---- Types. Half precision is computed as float.
 
-template <class T> __forceinline__ T widen(T x) { return x; }
+template <class T>
+__forceinline__ T widen(T x) {
+  return x;
+}
 __forceinline__ float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 __forceinline__ float widen(f16 x) {
   float wide;
@@ -65,9 +78,11 @@ __forceinline__ float widen(f16 x) {
   return wide;
 }
 
-template <class T> using Wide = decltype(widen(T{}));
+template <class T>
+using Wide = decltype(widen(T{}));
 
-template <class To, class From> __forceinline__ To convert(From x) {
+template <class To, class From>
+__forceinline__ To convert(From x) {
   To to;
   if constexpr (same_type<To, f16> && same_type<From, double>) {
     asm("cvt.rn.f16.f64 %0, %1;" : "=h"(to.bits) : "d"(x));
@@ -83,46 +98,81 @@ template <class To, class From> __forceinline__ To convert(From x) {
   return to;
 }
 
-template <class To, class From> __forceinline__ To bit_cast(From x) {
+template <class To, class From>
+__forceinline__ To bit_cast(From x) {
   To to;
   memcpy(&to, &x, sizeof to);
   return to;
 }
 
-template <class T> __forceinline__ T from_bits(u64 word) {
-  if constexpr (is_float<T>) return bit_cast<T>(word);
-  else return T(word);
+template <class T>
+__forceinline__ T from_bits(u64 word) {
+  if constexpr (is_float<T>)
+    return bit_cast<T>(word);
+  else
+    return T(word);
 }
 
 // Neighbouring elements that move in one access.
-template <class T, int COUNT> struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Lanes {
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Lanes {
   T lanes[COUNT];
 };
 
-template <int BYTES> struct Unit { using Type = uint4; };
-template <> struct Unit<8> { using Type = uint2; };
-template <> struct Unit<4> { using Type = u32; };
-template <> struct Unit<2> { using Type = u16; };
-template <> struct Unit<1> { using Type = u8; };
+template <int BYTES>
+struct Unit {
+  using Type = uint4;
+};
+template <>
+struct Unit<8> {
+  using Type = uint2;
+};
+template <>
+struct Unit<4> {
+  using Type = u32;
+};
+template <>
+struct Unit<2> {
+  using Type = u16;
+};
+template <>
+struct Unit<1> {
+  using Type = u8;
+};
 
-template <class T, int COUNT> struct Units {
+template <class T, int COUNT>
+struct Units {
   using Type = typename Unit<sizeof(T) * COUNT>::Type;
   Type units[sizeof(T) * COUNT / sizeof(Type)];
 };
 
-template <int COUNT, class T, class I> __forceinline__ Lanes<T, COUNT> load(const T *memory, I group) {
+template <int COUNT, class T, class I>
+__forceinline__ Lanes<T, COUNT> load(const T *memory, I group) {
   return bit_cast<Lanes<T, COUNT>>(reinterpret_cast<const Units<T, COUNT> *>(memory)[group]);
 }
 
-template <int COUNT, class T, class I> __forceinline__ void store(T *memory, I group, const Lanes<T, COUNT> &value) {
+template <int COUNT, class T, class I>
+__forceinline__ void store(T *memory, I group, const Lanes<T, COUNT> &value) {
   reinterpret_cast<Units<T, COUNT> *>(memory)[group] = bit_cast<Units<T, COUNT>>(value);
 }
 
 // ---- The IR's elementwise operations, by their names in ops.def
 
-#define UNARY(name, value) template <class T> __forceinline__ T op_##name(T x) { return value; }
-#define BINARY(name, value) template <class T> __forceinline__ T op_##name(T x, T y) { return value; }
-#define COMPARE(name, sign) template <class T> __forceinline__ bool op_##name(T x, T y) { return x sign y; }
+#define UNARY(name, value)           \
+  template <class T>                 \
+  __forceinline__ T op_##name(T x) { \
+    return value;                    \
+  }
+#define BINARY(name, value)               \
+  template <class T>                      \
+  __forceinline__ T op_##name(T x, T y) { \
+    return value;                         \
+  }
+#define COMPARE(name, sign)                  \
+  template <class T>                         \
+  __forceinline__ bool op_##name(T x, T y) { \
+    return x sign y;                         \
+  }
 #define MATH(name) UNARY(name, name(x))
 
 // clang-format off
@@ -138,32 +188,53 @@ BINARY(and, x & y) BINARY(or, x | y) BINARY(xor, x ^ y) BINARY(shl, x << y) BINA
 BINARY(min, x != x || x < y ? x : y)
 BINARY(max, x != x || x > y ? x : y)
 COMPARE(eq, ==) COMPARE(lt, <) COMPARE(le, <=)
-// clang-format on
+    // clang-format on
 
-template <class T> __forceinline__ T op_select(bool condition, T x, T y) { return condition ? x : y; }
-
-template <class T> __forceinline__ T op_abs(T x) {
-  if constexpr (is_float<T>) return fabs(x);
-  else return x > 0 || T(-1) > 0 ? x : -x;
+    template <class T>
+    __forceinline__ T op_select(bool condition, T x, T y) {
+  return condition ? x : y;
 }
 
-template <class T> __forceinline__ bool divides_oddly(T y) { return y == 0 || (T(-1) < 1 && y == T(-1)); }
-
-template <class T> __forceinline__ T op_div(T x, T y) {
-  if constexpr (is_float<T>) return x / y;
-  else return divides_oddly(y) ? x * y : x / y;
+template <class T>
+__forceinline__ T op_abs(T x) {
+  if constexpr (is_float<T>)
+    return fabs(x);
+  else
+    return x > 0 || T(-1) > 0 ? x : -x;
 }
 
-template <class T> __forceinline__ T op_rem(T x, T y) {
-  if constexpr (is_float<T>) return fmod(x, y);
-  else return divides_oddly(y) ? 0 : x % y;
+template <class T>
+__forceinline__ bool divides_oddly(T y) {
+  return y == 0 || (T(-1) < 1 && y == T(-1));
+}
+
+template <class T>
+__forceinline__ T op_div(T x, T y) {
+  if constexpr (is_float<T>)
+    return x / y;
+  else
+    return divides_oddly(y) ? x * y : x / y;
+}
+
+template <class T>
+__forceinline__ T op_rem(T x, T y) {
+  if constexpr (is_float<T>)
+    return fmod(x, y);
+  else
+    return divides_oddly(y) ? 0 : x % y;
 }
 
 // Combines a value over each run of `WIDTH` lanes of a warp. All lanes get the same bits.
-template <int WIDTH, class Combine> __forceinline__ float warp_combine(float x, Combine combine) {
-  UNROLL for (int step = WIDTH / 2; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
+template <int WIDTH, class Combine>
+__forceinline__ float warp_combine(float x, Combine combine) {
+  UNROLL
+  for (int step = WIDTH / 2; step; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
   return x;
 }
 
-struct Sum { __forceinline__ float operator()(float x, float y) const { return x + y; } };
-struct Largest { __forceinline__ float operator()(float x, float y) const { return fmaxf(x, y); } };
+struct Sum {
+  __forceinline__ float operator()(float x, float y) const { return x + y; }
+};
+struct Largest {
+  __forceinline__ float operator()(float x, float y) const { return fmaxf(x, y); }
+};

@@ -3,7 +3,8 @@
 extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_constant__ Args a) {
   constexpr int PER_BLOCK = THREADS / PARTS, PART_STRIDE = ACROSS_ROWS ? PER_BLOCK : 1;
   const Index part = threadIdx.x / PART_STRIDE % PARTS;
-  const Index wanted = Index(blockIdx.x) * PER_BLOCK + (ACROSS_ROWS ? threadIdx.x % PER_BLOCK : threadIdx.x / PARTS);
+  const Index wanted =
+      Index(blockIdx.x) * PER_BLOCK + (ACROSS_ROWS ? threadIdx.x % PER_BLOCK : threadIdx.x / PARTS);
   const Index output = min(wanted, OUTPUTS - 1);
   await_inputs();
   // There are no more parts than elements.
@@ -15,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_consta
     total[0] = COMBINE(total[0], next[0]);
   }
   __shared__ Wide<T> totals[THREADS];
-  UNROLL for (int step = PARTS / 2; step; step /= 2) {
+  UNROLL
+  for (int step = PARTS / 2; step; step /= 2) {
     if (part >= step && part < 2 * step) totals[threadIdx.x] = total[0];
     __syncthreads();
     if (part < step) total[0] = COMBINE(total[0], totals[threadIdx.x + step * PART_STRIDE]);

@@ -5,5 +5,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) softmax(const __grid_const
   Row row(a);
   const float largest = row.fold(-INFINITY, Largest(), [](float x) { return x; });
   const float inverse = 1 / row.fold(0, Sum(), [&](float x) { return expf(x - largest); });
-  row.finish([&](Index, float(&x)[LANES]) { EACH(lane, LANES) x[lane] = expf(x[lane] - largest) * inverse; });
+  row.finish([&](Index, float(&x)[LANES]) {
+    EACH (lane, LANES) x[lane] = expf(x[lane] - largest) * inverse;
+  });
 }

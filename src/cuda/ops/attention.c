@@ -20,8 +20,14 @@ static void add_variant(Kernel *k, int key_warps, bool is_last) {
   Sym *const *dim = k->node->shape.dim;
   Sym *tiles = sym_ceil_div(g, dim[1], sym_int(g, (int64_t)QUERIES_PER_WARP * WARPS / key_warps));
   Sym *blocks = sym_mul(g, sym_mul(g, dim[0], dim[2]), tiles);
-  kernel_variant(k, (Variant){is_last ? NULL : sym_less(g, sym_int(g, k->target->gpu->multiprocessors), blocks), "attention",
-                              arena_format(g->arena, "constexpr int WARPS = %d, KEY_WARPS = %d;\n", WARPS, key_warps), {blocks}, 32 * WARPS});
+  kernel_variant(
+      k,
+      (Variant){
+          is_last ? NULL : sym_less(g, sym_int(g, k->target->gpu->multiprocessors), blocks),
+          "attention",
+          arena_format(g->arena, "constexpr int WARPS = %d, KEY_WARPS = %d;\n", WARPS, key_warps),
+          {blocks},
+          32 * WARPS});
 }
 
 static void build_attention(Kernel *k) {
@@ -39,7 +45,8 @@ static void build_attention(Kernel *k) {
   kernel_define(k, "CAUSAL", "%d", (int)node->attrs.attention.causal);
   kernel_define(k, "ZERO_MASKED_ROWS", "%d", node->attrs.attention.zero_rows == ZERO_MASKED_ROWS);
   kernel_define(k, "ZERO_NAN_ROWS", "%d", node->attrs.attention.zero_rows == ZERO_NAN_ROWS);
-  kernel_define(k, "EXACT", "%d", node->dtype == F32 && k->target->options->precision == PRECISION_EXACT);
+  kernel_define(k, "EXACT", "%d",
+                node->dtype == F32 && k->target->options->precision == PRECISION_EXACT);
   kernel_reader(k, "read_query", query, query->shape, LANES);
   kernel_reader(k, "read_key", key, key->shape, LANES);
   kernel_reader(k, "read_value", value, value->shape, LANES);

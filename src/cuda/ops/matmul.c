@@ -19,7 +19,8 @@ static void build_matmul(Kernel *k) {
   kernel_reader(k, "read_right", ir_broadcast(g, node->in[1], right), SHAPE(batches, depth, n), 1);
   kernel_writer(k, "write", SHAPE(batches, m, n), 1);
   Sym *tiles = sym_mul(g, sym_ceil_div(g, m, tile), sym_ceil_div(g, n, tile));
-  kernel_variant(k, (Variant){.name = "matmul", .grid = {sym_mul(g, batches, tiles)}, .threads = THREADS});
+  kernel_variant(
+      k, (Variant){.name = "matmul", .grid = {sym_mul(g, batches, tiles)}, .threads = THREADS});
 }
 
 const KernelOp matmul_kernels[] = {

@@ -4,8 +4,11 @@
 enum { THREADS = 256 };
 
 static void add_variant(Kernel *k, Sym *condition, Sym *outputs, int parts) {
-  kernel_variant(k, (Variant){condition, "reduce", arena_format(k->g->arena, "#define PARTS %d\n", parts),
-                              {sym_ceil_div(k->g, outputs, sym_int(k->g, THREADS / parts))}, THREADS});
+  kernel_variant(k, (Variant){condition,
+                              "reduce",
+                              arena_format(k->g->arena, "#define PARTS %d\n", parts),
+                              {sym_ceil_div(k->g, outputs, sym_int(k->g, THREADS / parts))},
+                              THREADS});
 }
 
 static void build_reduce(Kernel *k) {

@@ -12,11 +12,17 @@ static bool accepts(const Target *target, Graph *g, Node *node) {
   return node->dtype != F64;
 }
 
-static void add_variant(Kernel *k, const char *name, Sym *condition, Sym *rows, int row_threads, int held) {
+static void add_variant(Kernel *k, const char *name, Sym *condition, Sym *rows, int row_threads,
+                        int held) {
   int threads = (int)max64(row_threads, BLOCK_THREADS);
-  kernel_variant(k, (Variant){condition, name,
-                              arena_format(k->g->arena, "#define THREADS %d\n#define ROW_THREADS %d\n#define HELD %d\n", threads, row_threads, held),
-                              {sym_ceil_div(k->g, rows, sym_int(k->g, threads / row_threads))}, threads});
+  kernel_variant(
+      k, (Variant){condition,
+                   name,
+                   arena_format(k->g->arena,
+                                "#define THREADS %d\n#define ROW_THREADS %d\n#define HELD %d\n",
+                                threads, row_threads, held),
+                   {sym_ceil_div(k->g, rows, sym_int(k->g, threads / row_threads))},
+                   threads});
 }
 
 static void build_rows(Kernel *k, const char *name, int lanes) {
@@ -35,12 +41,15 @@ static void build_rows(Kernel *k, const char *name, int lanes) {
     return;
   }
   int threads = 1;
-  while (threads < MOST_THREADS && (threads < 32 ? threads : threads * 3) < groups->value) threads *= 2;
+  while (threads < MOST_THREADS && (threads < 32 ? threads : threads * 3) < groups->value)
+    threads *= 2;
   int64_t held = ceil_div(groups->value, threads);
   add_variant(k, name, NULL, rows, threads, held * lanes <= MOST_HELD ? (int)held : 0);
 }
 
-static int row_lanes(Kernel *k) { return kernel_lanes(k, ir_dim(k->g, k->node, -1), 16 / dtype_size(k->node->dtype)); }
+static int row_lanes(Kernel *k) {
+  return kernel_lanes(k, ir_dim(k->g, k->node, -1), 16 / dtype_size(k->node->dtype));
+}
 
 static void build_softmax(Kernel *k) { build_rows(k, "softmax", row_lanes(k)); }
 
@@ -49,7 +58,8 @@ static void build_norm(Kernel *k) {
   Node *node = k->node;
   Shape row = SHAPE(ir_dim(g, node, -1));
   Node *scale = node->attrs.norm.scaled ? node->in[1] : ir_full(g, node->dtype, row, 1);
-  Node *shift = node->attrs.norm.shifted ? node->in[node->count - 1] : ir_full(g, node->dtype, row, -0.0);
+  Node *shift =
+      node->attrs.norm.shifted ? node->in[node->count - 1] : ir_full(g, node->dtype, row, -0.0);
   kernel_reader(k, "read_scale", scale, row, row_lanes(k));
   kernel_reader(k, "read_shift", shift, row, row_lanes(k));
   kernel_define(k, "CENTERED", "%d", (int)node->attrs.norm.centered);

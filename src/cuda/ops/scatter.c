@@ -18,7 +18,9 @@ static void build_scatter(Kernel *k) {
   kernel_output(k, "OUTPUT");
   kernel_reader(k, "read_index", ir_cast(g, indices, I64), indices->shape, 1);
   kernel_reader(k, "read_update", updates, SHAPE(size), 1);
-  kernel_variant(k, (Variant){.name = "scatter", .grid = {sym_ceil_div(g, size, sym_int(g, THREADS))}, .threads = THREADS});
+  kernel_variant(k, (Variant){.name = "scatter",
+                              .grid = {sym_ceil_div(g, size, sym_int(g, THREADS))},
+                              .threads = THREADS});
 }
 
 const KernelOp scatter_kernels[] = {

@@ -2,7 +2,7 @@
 #include "onnx/registry.h"
 
 static void lower_cast(Lowering *l) {
-  attr_ignore(l, "to");  // it is the output's type
+  attr_ignore(l, "to");        // it is the output's type
   attr_ignore(l, "saturate");  // these two concern storage types
   attr_ignore(l, "round_mode");
   claim(l);

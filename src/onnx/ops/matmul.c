@@ -23,7 +23,9 @@ static void lower_matmul(Lowering *l) {
 
 static Node *matrix(Lowering *l, int index, bool transposed) {
   Node *x = input(l, index);
-  if (ir_rank(x) != 2) ir_fail(l->g, "input %d has shape %s, not that of a matrix", index, shape_text(l->g, &x->shape));
+  if (ir_rank(x) != 2)
+    ir_fail(l->g, "input %d has shape %s, not that of a matrix", index,
+            shape_text(l->g, &x->shape));
   return ir_move_axis(l->g, x, 0, transposed);
 }
 
@@ -32,7 +34,8 @@ static void lower_gemm(Lowering *l) {
   bool transpose_a = attr_int(l, "transA", 0), transpose_b = attr_int(l, "transB", 0);
   claim(l);
   Graph *g = l->g;
-  Node *y = ir_with(g, OP_MUL, product(l, matrix(l, 0, transpose_a), matrix(l, 1, transpose_b)), alpha);
+  Node *y =
+      ir_with(g, OP_MUL, product(l, matrix(l, 0, transpose_a), matrix(l, 1, transpose_b)), alpha);
   if (has_input(l, 2) && beta != 0)
     y = ir_add(g, y, ir_broadcast(g, ir_with(g, OP_MUL, input(l, 2), beta), y->shape));
   output(l, 0, y);

@@ -24,7 +24,8 @@ static Node *standard_normal(Graph *g, Shape shape, Seed seed) {
   Node *bits = ir_random(g, shape, seed.given ? &seed.value : NULL);
   Node *logarithm = ir_unary(g, OP_LOG1P, ir_unary(g, OP_NEG, fraction(g, bits, 40)));
   Node *radius = ir_unary(g, OP_SQRT, ir_with(g, OP_MUL, logarithm, -2));
-  return ir_mul(g, radius, ir_unary(g, OP_COS, ir_with(g, OP_MUL, fraction(g, bits, 16), 2 * M_PI)));
+  return ir_mul(g, radius,
+                ir_unary(g, OP_COS, ir_with(g, OP_MUL, fraction(g, bits, 16), 2 * M_PI)));
 }
 
 static void lower_random_normal(Lowering *l) {
@@ -36,7 +37,9 @@ static void lower_random_normal(Lowering *l) {
   Graph *g = l->g;
   Node *normal = standard_normal(g, shape_of_ints(g, dims.items, dims.count), seed);
   normal = ir_cast(g, normal, dtype_accumulator(output_type(l, 0)));
-  output(l, 0, ir_cast(g, ir_with(g, OP_ADD, ir_with(g, OP_MUL, normal, scale), mean), output_type(l, 0)));
+  output(
+      l, 0,
+      ir_cast(g, ir_with(g, OP_ADD, ir_with(g, OP_MUL, normal, scale), mean), output_type(l, 0)));
 }
 
 const OnnxOp random_ops[] = {

@@ -6,7 +6,9 @@ static void lower_identity(Lowering *l) {
   output_value(l, 0, input_value(l, 0));
 }
 
-static int clamp_axis(int64_t axis, int rank) { return (int)min64(max64(axis < 0 ? axis + rank : axis, 0), rank); }
+static int clamp_axis(int64_t axis, int rank) {
+  return (int)min64(max64(axis < 0 ? axis + rank : axis, 0), rank);
+}
 
 static void lower_shape(Lowering *l) {
   int64_t start = attr_int(l, "start", 0), end = attr_int(l, "end", MAX_RANK);
@@ -61,7 +63,8 @@ static void lower_transpose(Lowering *l) {
 }
 
 const OnnxOp shape_ops[] = {
-    {"", "Identity", 1, OPSET_REVIEWED, 1, lower_identity, .flags = TAKES_STORAGE | TAKES_SEQUENCES},
+    {"", "Identity", 1, OPSET_REVIEWED, 1, lower_identity,
+     .flags = TAKES_STORAGE | TAKES_SEQUENCES},
     {"", "Shape", 1, OPSET_REVIEWED, 1, lower_shape, .flags = TAKES_STORAGE},
     {"", "Reshape", 5, OPSET_REVIEWED, 2, lower_reshape, .flags = TAKES_STORAGE},
     {"", "Unsqueeze", 1, OPSET_REVIEWED, 2, lower_unsqueeze, .flags = TAKES_STORAGE},

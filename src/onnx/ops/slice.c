@@ -2,7 +2,8 @@
 #include "onnx/registry.h"
 
 static Sym *clamp_bound(Graph *g, Sym *bound, Sym *size, Sym *lowest, Sym *highest) {
-  if (guard_negative(g, bound)) bound = sym_add(g, sym_max(g, bound, sym_int(g, -(int64_t)MAX_DIMENSION - 1)), size);
+  if (guard_negative(g, bound))
+    bound = sym_add(g, sym_max(g, bound, sym_int(g, -(int64_t)MAX_DIMENSION - 1)), size);
   return sym_min(g, sym_max(g, bound, lowest), highest);
 }
 
@@ -15,7 +16,8 @@ static Node *slice_axis(Graph *g, Node *x, int64_t axis, Sym *start, Sym *end, i
   start = clamp_bound(g, start, size, zero, highest);
   end = clamp_bound(g, end, size, step > 0 ? zero : sym_int(g, -1), highest);
   Sym *span = sym_max(g, step > 0 ? sym_sub(g, end, start) : sym_sub(g, start, end), zero);
-  return ir_slice(g, x, axis, start, sym_ceil_div(g, span, sym_int(g, step > 0 ? step : -step)), step);
+  return ir_slice(g, x, axis, start, sym_ceil_div(g, span, sym_int(g, step > 0 ? step : -step)),
+                  step);
 }
 
 static Syms bounds_operand(Lowering *l, Ints attribute, int index) {
@@ -26,7 +28,8 @@ static Syms bounds_operand(Lowering *l, Ints attribute, int index) {
 }
 
 static void lower_slice(Lowering *l) {
-  Ints old_starts = attr_ints(l, "starts"), old_ends = attr_ints(l, "ends"), axes = attr_ints(l, "axes");
+  Ints old_starts = attr_ints(l, "starts"), old_ends = attr_ints(l, "ends"),
+       axes = attr_ints(l, "axes");
   claim(l);
   Node *x = input(l, 0);
   Syms starts = bounds_operand(l, old_starts, 1), ends = bounds_operand(l, old_ends, 2);
