@@ -36,9 +36,17 @@ add_custom_command(
   OUTPUT kernel_files.c DEPENDS ${KERNELS} cmake/embed_files.py
   COMMAND "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/cmake/embed_files.py" kernel_files.c ${KERNELS})
 
+# Each C file in these folders is one family, and defines one table of rows.
+foreach(folder onnx cuda)
+  file(GLOB families CONFIGURE_DEPENDS RELATIVE "${CMAKE_SOURCE_DIR}/src/${folder}/ops" src/${folder}/ops/*.c)
+  list(TRANSFORM families REPLACE "(.*)\\.c" "FAMILY(\\1)\n")
+  list(JOIN families "" families)
+  file(CONFIGURE OUTPUT generated/${folder}/families.def CONTENT "${families}")
+endforeach()
+
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/*.c)
 add_library(onnxruntime_mlx_ep SHARED ${SOURCES} kernel_files.c)
-target_include_directories(onnxruntime_mlx_ep PRIVATE src include)
+target_include_directories(onnxruntime_mlx_ep PRIVATE src include "${CMAKE_BINARY_DIR}/generated")
 target_include_directories(onnxruntime_mlx_ep SYSTEM PRIVATE "${HEADERS_DIR}")
 target_compile_definitions(onnxruntime_mlx_ep PRIVATE _GNU_SOURCE PROJECT_VERSION="${PROJECT_VERSION}")
 # Attributes are read both as their operation's struct and as plain words.

@@ -75,7 +75,7 @@ async def fetch(gateway: Gateway, target: Path, spec: str, root: str, pattern: s
 
 async def main(target: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        gateway = Gateway(cache_dir=cache)
+        gateway = Gateway(cache_dir=Path(cache))
         await asyncio.gather(*(fetch(gateway, target, *package) for package in PACKAGES))
 
 

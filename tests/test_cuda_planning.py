@@ -4,8 +4,9 @@ import re
 
 import harness
 import layers
+import numpy as np
 import pytest
-from harness import F32, lowered, model, node, normal
+from harness import lowered, model, node, normal
 from stand_in import StandIn
 
 
@@ -14,10 +15,10 @@ def driver(tmp_path):
     return StandIn(tmp_path)
 
 
-def print_encoder(dtype=F32, depth=1):
+def print_encoder(dtype="float32", depth=1):
     random = harness.seeded("encoder")
     feeds = [layers.tokens(random, 2, 5), layers.tokens(random, 3, 7)]
-    print(lowered(layers.encoder(random, feeds, dtype, layers=depth), feeds[0]))
+    print(lowered(layers.encoder(random, feeds, np.dtype(dtype).type, layers=depth), feeds[0]))
 
 
 def print_other_kernels():
@@ -28,7 +29,9 @@ def print_other_kernels():
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile(driver, architecture):
-    code = "from test_cuda_planning import *; print_encoder(F32); print_encoder(F16); print_other_kernels()"
+    code = (
+        "from test_cuda_planning import *; print_encoder(); print_encoder('float16'); print_other_kernels()"
+    )
     steps = re.findall(r"^step (\w+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
     layer = [
         "norm_rows",
@@ -46,7 +49,8 @@ def test_kernels_compile(driver, architecture):
 
 def test_the_disk_cache_survives_damage_and_trusts_no_one_else(driver):
     def compiled():
-        code = "from test_cuda_planning import *; print_encoder(depth=0); print(harness.mlx_ep.counters()['kernels_compiled'])"
+        code = "from test_cuda_planning import *; print_encoder(depth=0)\n"
+        code += "print(harness.mlx_ep.counters()['kernels_compiled'])"
         return int(driver.run(code).split()[-1])
 
     assert [compiled(), compiled()] == [2, 0]

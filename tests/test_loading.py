@@ -80,7 +80,7 @@ def test_without_a_gpu(random):
     proto = model(CHAIN, [{"x": normal(random, 3), "w": normal(random, 3)}])
     assert partitions(session(proto, fallback=True, device="auto")) == 0
     assert partitions(session(proto, fallback=False, device="auto")) == 1
-    with pytest.raises(Exception, match="no GPU can be used: .*(NVIDIA|CUDA|cuInit)"):
+    with pytest.raises(Exception, match=r"no GPU can be used: .*(NVIDIA|CUDA|cuInit)"):
         session(proto, device="gpu")
     assert mlx_ep.status("gpu").warning
     assert mlx_ep.status("auto").backend == "cpu"

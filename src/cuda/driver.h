@@ -7,8 +7,8 @@
 #include "base/status.h"
 
 // A library's functions as a struct of pointers: list them in an X-macro, and use these two on it.
-#define FUNCTION_POINTER(name) __typeof__(name) *name;  // NOLINT(bugprone-macro-parentheses)
-#define FUNCTION_NAME(name) QUOTED(name),               // after cuda.h has added any version suffix
+#define FUNCTION_POINTER(name) __typeof__(name) *name;
+#define FUNCTION_NAME(name) QUOTED(name),  // after cuda.h has added any version suffix
 #define QUOTED(name) #name
 
 // clang-format off
@@ -37,8 +37,8 @@ static inline CUdeviceptr device_address(const void *pointer) {
   return (CUdeviceptr)(uintptr_t)pointer;
 }
 static inline void *device_pointer(uint64_t address) {
-  return (void *)(uintptr_t)address;
-}  // NOLINT(performance-no-int-to-ptr)
+  return (void *)(uintptr_t)address;  // NOLINT(performance-no-int-to-ptr)
+}
 
 enum { MAX_GPUS = 16 };
 

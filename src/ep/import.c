@@ -21,11 +21,10 @@ typedef struct {
 
 // Declares `items` and `count`, and fills them by a pair of calls such as Node_GetNumInputs and
 // Node_GetInputs.
-#define LIST(im, Type, items, count, Owner, what, owner)                              \
-  size_t count;                                                                       \
-  CALL(im, Owner##_GetNum##what, owner, &(count));                                    \
-  const Type **items =                                                                \
-      NEW((im)->arena, const Type *, count); /* NOLINT(bugprone-macro-parentheses) */ \
+#define LIST(im, Type, items, count, Owner, what, owner)      \
+  size_t count;                                               \
+  CALL(im, Owner##_GetNum##what, owner, &(count));            \
+  const Type **items = NEW((im)->arena, const Type *, count); \
   CALL(im, Owner##_Get##what, owner, items, count)
 
 static const char *copy_text(Importer *im, const char *text) {

@@ -15,6 +15,9 @@ Node *ir_norm(Graph *g, Node *x, Node *scale, Node *shift, double epsilon, bool 
 // x [.., k] times weight [n, k] transposed, plus bias [n] or NULL.
 Node *ir_linear(Graph *g, Node *x, Node *weight, Node *bias);
 
+// x [.., k] times weight [n, k] transposed, each int8 or uint8, as exact int32.
+Node *ir_integer_linear(Graph *g, Node *x, Node *weight);
+
 // Which rows of attention weights are zeros in place of NaN.
 typedef enum { ZERO_NO_ROWS, ZERO_MASKED_ROWS /* all scores are -inf */, ZERO_NAN_ROWS } ZeroRows;
 
@@ -55,6 +58,7 @@ Node *decompose_matmul(Graph *g, Node *node);
 Node *decompose_softmax(Graph *g, Node *node);
 Node *decompose_norm(Graph *g, Node *node);
 Node *decompose_linear(Graph *g, Node *node);
+Node *decompose_integer_linear(Graph *g, Node *node);
 Node *decompose_attention(Graph *g, Node *node);
 Node *decompose_conv(Graph *g, Node *node);
 Node *decompose_random(Graph *g, Node *node);

@@ -5,11 +5,10 @@
 // come before that library in libmlx's lookup order, because the bridge is what loads libmlx.
 #define FORWARD_GEMM(name, T)                                                                      \
   extern "C" void scipy_##name(int, int, int, int, int, int, T, const T *, int, const T *, int, T, \
-                               T *, int); /* NOLINT(bugprone-macro-parentheses) */                 \
+                               T *, int);                                                          \
   extern "C" __attribute__((visibility("default"))) void name(                                     \
       int order, int transpose_a, int transpose_b, int m, int n, int k, T alpha, const T *a,       \
-      int lda, const T *b, int ldb, T beta, T *c,                                                  \
-      int ldc) { /* NOLINT(bugprone-macro-parentheses) */                                          \
+      int lda, const T *b, int ldb, T beta, T *c, int ldc) {                                       \
     scipy_##name(order, transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);   \
   }
 FORWARD_GEMM(cblas_sgemm, float)

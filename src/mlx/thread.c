@@ -41,13 +41,13 @@ Status mlx_status(const char *message) {
 
 Status mlx_load(MlxBuild build, const MlxBridge **out_bridge) {
   static const char *const files[] = {"libmlx_bridge_cpu.so", "libmlx_bridge_cuda.so"};
-  if ((*out_bridge = loaded[build])) return OK;
+  if ((*out_bridge = atomic_load(&loaded[build]))) return OK;
   void *library;
   TRY(library_open_beside(files[build], &library));
   const MlxBridge *bridge = NULL;
   TRY(library_bind(library, (const char *[]){MLX_BRIDGE_SYMBOL}, 1, (void *)&bridge));
   TRY(mlx_status(bridge->verify()));
-  *out_bridge = loaded[build] = bridge;
+  atomic_store(&loaded[build], *out_bridge = bridge);
   return OK;
 }
 

@@ -1,0 +1,75 @@
+// Convolution.
+#include <inttypes.h>
+
+#include "ir/fused.h"
+
+// How many input elements the windows of a convolution span along one spatial axis.
+static Sym *conv_span(Graph *g, Sym *outputs, Sym *taps, int64_t stride, int64_t dilation) {
+  return sym_plus(g,
+                  sym_add(g, sym_times(g, sym_plus(g, outputs, -1), stride),
+                          sym_times(g, sym_plus(g, taps, -1), dilation)),
+                  1);
+}
+
+Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
+  int axes = ir_rank(x) - 2;
+  if (axes > MAX_CONV_AXES) ir_refuse(g, "convolution has at most %d spatial axes", MAX_CONV_AXES);
+  if (axes < 1 || ir_rank(weight) != ir_rank(x) || weight->dtype != x->dtype || conv->groups < 1 ||
+      !guard_equal(g, sym_times(g, ir_dim(g, weight, -1), conv->groups), ir_dim(g, x, -1)) ||
+      !guard_is(g, sym_mod(g, ir_dim(g, weight, 0), sym_int(g, conv->groups)), 0))
+    ir_fail(g, "input %s and weight %s (channels last) do not fit in %" PRId64 " groups",
+            shape_text(g, &x->shape), shape_text(g, &weight->shape), conv->groups);
+  Node proto = {OP_CONV, x->dtype, x->shape, 2, .attrs.conv = {.groups = conv->groups}};
+  proto.shape.dim[axes + 1] = ir_dim(g, weight, 0);
+  for (int i = 0; i < axes; i++) {
+    int64_t stride = conv->stride[i], dilation = conv->dilation[i];
+    if (min64(stride, dilation) < 1 || max64(stride, dilation) > MAX_DIMENSION)
+      ir_fail(g, "the stride is %" PRId64 " and the dilation %" PRId64, stride, dilation);
+    Sym *padded = ir_dim(g, ir_pad(g, x, i + 1, conv->before[i], conv->after[i], NULL), i + 1);
+    Sym *room =
+        sym_sub(g, padded, conv_span(g, sym_int(g, 1), ir_dim(g, weight, i + 1), stride, dilation));
+    if (guard_negative(g, room))
+      ir_fail(g, "the kernel of weight %s is larger than input %s (channels last)",
+              shape_text(g, &weight->shape), shape_text(g, &x->shape));
+    proto.shape.dim[i + 1] = sym_plus(g, sym_div(g, room, sym_int(g, stride)), 1);
+    proto.attrs.conv.stride[i] = stride;
+    proto.attrs.conv.dilation[i] = dilation;
+    proto.attrs.conv.before[i] = conv->before[i];
+    if (guard_negative(g, conv->before[i])) {
+      x = ir_pad(g, x, i + 1, conv->before[i], sym_max(g, conv->after[i], sym_int(g, 0)), NULL);
+      proto.attrs.conv.before[i] = sym_int(g, 0);
+    }
+  }
+  if (shape_is_empty(&x->shape) || shape_is_empty(&weight->shape))
+    return ir_full(g, x->dtype, proto.shape, 0);
+  proto.in = (Node *[]){x, weight};
+  return ir_node(g, &proto);
+}
+
+// For each group, the matrix of windows times the matrix of filters.
+Node *decompose_conv(Graph *g, Node *node) {
+  Node *x = node->in[0], *weight = node->in[1];
+  int axes = ir_rank(x) - 2;
+  int64_t perm[MAX_RANK] = {0};
+  for (int i = axes - 1; i >= 0; i--) {
+    int64_t stride = node->attrs.conv.stride[i], dilation = node->attrs.conv.dilation[i];
+    Sym *outputs = ir_dim(g, node, i + 1), *taps = ir_dim(g, weight, i + 1),
+        *before = node->attrs.conv.before[i];
+    Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation),
+                         sym_add(g, before, ir_dim(g, x, i + 1)));
+    x = ir_pad(g, x, i + 1, before, sym_max(g, after, sym_int(g, 0)), NULL);
+    x = ir_windows(g, x, i + 1, outputs, taps, sym_int(g, stride), sym_int(g, dilation));
+    perm[1 + i] = 1 + 2 * i;
+    perm[1 + axes + i] = 2 + 2 * i;
+  }
+  perm[1 + 2 * axes] = 1 + 2 * axes;
+  Sym *groups = sym_int(g, node->attrs.conv.groups), *channels = ir_dim(g, weight, -1);
+  Sym *rows = shape_product(g, &node->shape, 0, axes + 1),
+      *taps = shape_product(g, &weight->shape, 1, axes + 1);
+  x = ir_reshape(g, ir_transpose(g, x, perm), SHAPE(rows, taps, groups, channels));
+  x = ir_flatten(g, ir_move_axis(g, x, 2, 0), 2, 4);
+  weight = ir_reshape(g, weight,
+                      SHAPE(groups, sym_div(g, ir_dim(g, weight, 0), groups), ir_dim(g, x, 2)));
+  return ir_reshape(g, ir_move_axis(g, ir_matmul(g, x, ir_move_axis(g, weight, 1, 2)), 0, 1),
+                    node->shape);
+}
