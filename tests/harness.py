@@ -3,6 +3,7 @@
 Tests run on MLX's CPU, or with ONNXRUNTIME_EP_MLX_DEVICE=gpu on the GPU. Fallback is always off.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 DEVICE = os.environ.get("ONNXRUNTIME_EP_MLX_DEVICE", "cpu")
 ON_GPU = DEVICE == "gpu"
@@ -101,6 +102,29 @@ def reference(proto):
 def partitions(ours):
     """How many groups of nodes the provider took."""
     return sum(part.ep_name == mlx_ep.EP_NAME for part in ours.get_provider_graph_assignment_info())
+
+
+def _to_value(array):
+    proto = numpy_helper.from_array(np.asarray(array))
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(proto.dims), proto.data_type)
+    assert value.tensor_size_in_bytes() == len(proto.raw_data)
+    if proto.raw_data:
+        ctypes.memmove(value.data_ptr(), proto.raw_data, len(proto.raw_data))
+    return value
+
+
+def _from_value(value):
+    size = value.tensor_size_in_bytes()
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return numpy_helper.to_array(
+        TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data)
+    )
+
+
+def run_any(ours, feed):
+    """`ours.run` for tensors of any type: bfloat16, float8 and int4 are arrays of ml_dtypes."""
+    values = {name: _to_value(array) for name, array in feed.items()}
+    return [_from_value(value) for value in ours.run_with_ort_values(None, values)]
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -1,0 +1,56 @@
+"""The ONNX backend node tests, with fallback off. The first run generates them, which takes a while."""
+
+import functools
+import re
+
+import harness
+import numpy as np
+import pytest
+from node_cases import NodeCases
+
+# Their expected values come from numpy's generator, so only shapes and types can be compared.
+RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
+
+# Cases that we do not pass, by a pattern for the whole name.
+EXCEPTIONS = {
+    r"test_image_decoder_.*": "ImageDecoder is left to the CPU provider",
+}
+
+
+@functools.cache
+def cases(config):
+    return NodeCases(config.cache.mkdir("onnx-node-cases"))
+
+
+def marks(name):
+    reasons = [reason for pattern, reason in EXCEPTIONS.items() if re.fullmatch(pattern, name)]
+    return [pytest.mark.xfail(reason=reason, strict=True) for reason in reasons]
+
+
+def pytest_generate_tests(metafunc):
+    names = cases(metafunc.config).names()
+    assert len(names) > 1000, "the rules leave out too much"
+    metafunc.parametrize("name", [pytest.param(name, marks=marks(name), id=name[5:]) for name in names])
+
+
+def assert_matches(actual, wanted, case):
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+    if RANDOM.match(case.name):
+        return
+    if "float" not in wanted.dtype.name:
+        np.testing.assert_array_equal(actual, wanted)
+        return
+    # As in ONNX's own runner, bfloat16 may be off by two units in the last place.
+    rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+    np.testing.assert_allclose(actual.astype(np.float64), wanted.astype(np.float64), rtol, case.atol)
+
+
+def test_node(name, pytestconfig):
+    case = cases(pytestconfig).load(name)
+    ours = harness.session(case.model)
+    for inputs, outputs in case.data_sets:
+        feed = dict(zip([each.name for each in case.model.graph.input], inputs, strict=True))
+        only_tensors = all(each.type.HasField("tensor_type") for each in case.model.graph.input)
+        results = harness.run_any(ours, feed) if only_tensors else ours.run(None, feed)
+        for actual, wanted in zip(results, outputs, strict=True):
+            assert_matches(actual, wanted, case)
