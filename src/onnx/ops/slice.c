@@ -1,4 +1,7 @@
 // Taking tensors apart and joining them.
+#include <inttypes.h>
+
+#include "onnx/indexing.h"
 #include "onnx/registry.h"
 
 static Sym *clamp_bound(Graph *g, Sym *bound, Sym *size, Sym *lowest, Sym *highest) {
@@ -20,19 +23,12 @@ static Node *slice_axis(Graph *g, Node *x, int64_t axis, Sym *start, Sym *end, i
                   step);
 }
 
-static Syms bounds_operand(Lowering *l, Ints attribute, int index) {
-  if (has_input(l, index)) return read_syms(l, input(l, index));
-  Syms bounds = {attribute.count, NEW(l->g->arena, Sym *, attribute.count)};
-  for (int i = 0; i < bounds.count; i++) bounds.items[i] = sym_int(l->g, attribute.items[i]);
-  return bounds;
-}
-
 static void lower_slice(Lowering *l) {
   Ints old_starts = attr_ints(l, "starts"), old_ends = attr_ints(l, "ends"),
        axes = attr_ints(l, "axes");
   claim(l);
   Node *x = input(l, 0);
-  Syms starts = bounds_operand(l, old_starts, 1), ends = bounds_operand(l, old_ends, 2);
+  Syms starts = sizes_operand(l, old_starts, 1), ends = sizes_operand(l, old_ends, 2);
   axes = axes_operand(l, axes, 3);
   Ints steps = axes_operand(l, (Ints){0}, 4);
   if (ends.count != starts.count || (axes.count && axes.count != starts.count) ||
@@ -53,8 +49,37 @@ static void lower_concat(Lowering *l) {
   output(l, 0, ir_concat(l->g, parts, input_count(l), axis));
 }
 
+// Parts of one size. From version 18 the last may be smaller.
+static Syms even_sizes(Lowering *l, Sym *whole) {
+  Graph *g = l->g;
+  Syms sizes = {output_count(l), NEW(g->arena, Sym *, output_count(l))};
+  Sym *count = sym_int(g, sizes.count), *size = sym_exact_div(g, whole, count);
+  if (l->version < 18 && whole->value % sizes.count)
+    ir_fail(g, "an axis of %" PRId64 " has no %d equal parts", whole->value, sizes.count);
+  if (!size) size = l->version < 18 ? sym_div(g, whole, count) : sym_ceil_div(g, whole, count);
+  for (int i = 0; i < sizes.count; i++) {
+    Sym *left = sym_max(g, sym_sub(g, whole, sym_times(g, size, i)), sym_int(g, 0));
+    sizes.items[i] = l->version >= 18 && guard_less(g, left, size) ? left : size;
+  }
+  return sizes;
+}
+
+static void lower_split(Lowering *l) {
+  int64_t axis = attr_int(l, "axis", 0), count = attr_int(l, "num_outputs", output_count(l));
+  Ints old_sizes = attr_ints(l, "split");
+  claim(l);
+  Node *x = input(l, 0);
+  Syms sizes = sizes_operand(l, old_sizes, 1);
+  if (!sizes.count) sizes = even_sizes(l, ir_dim(l->g, x, axis));
+  if (sizes.count != output_count(l) || count != output_count(l))
+    ir_fail(l->g, "the number of parts differs from that of the %d outputs", output_count(l));
+  Node **parts = split_parts(l->g, x, axis, sizes);
+  for (int i = 0; i < sizes.count; i++) output(l, i, parts[i]);
+}
+
 const OnnxOp slice_ops[] = {
     {"", "Slice", 1, OPSET_REVIEWED, 5, lower_slice, .flags = TAKES_STORAGE},
     {"", "Concat", 1, OPSET_REVIEWED, ANY_COUNT, lower_concat, .flags = TAKES_STORAGE},
+    {"", "Split", 1, OPSET_REVIEWED, 2, lower_split, .flags = TAKES_STORAGE},
     {0},
 };
