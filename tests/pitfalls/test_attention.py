@@ -27,7 +27,7 @@ def test_softmax_fully_masked_rows(random):
 
 
 def test_attention_causal_short_query(random):
-    """Opset-23 causal Attention with grouped heads, fewer queries than keys and no past: top-left alignment."""
+    """Causal Attention with grouped heads, fewer queries than keys and no past: top-left alignment."""
     feeds = [
         {"q": normal(random, 1, 4, s, 8), "k": normal(random, 1, 2, 6, 8), "v": normal(random, 1, 2, 6, 8)}
         for s in (6, 3, 2)
@@ -62,7 +62,7 @@ def gqa_node(extra="", **attributes):
 
 
 def test_gqa_right_padded_batch(random):
-    """Rotary GroupQueryAttention on a batch of unequal lengths, prefill then decode; padded rows are zeroed."""
+    """Rotary GroupQueryAttention on unequal lengths, prefill then decode; padded rows are zeroed."""
     feeds = [gqa_feed(random, 7, 0, [3, 7, 5]), gqa_feed(random, 1, 7, [4, 8, 6])]
     feeds[0]["real"] = (np.arange(7) <= feeds[0]["last"][:, None])[..., None]
     feeds[1]["real"] = np.ones((3, 1, 1), bool)

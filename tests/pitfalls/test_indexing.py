@@ -51,7 +51,7 @@ def test_scatternd_duplicates_reduced(random):
 
 
 def test_expand_bool_both_ways(random):
-    """Expand of a bool mask with an odd last dim, where the shape input is smaller than the data on one axis."""
+    """Expand of a mask with an odd last size, where the shape is smaller than the data on one axis."""
     feeds = [
         {"m": random.random((4, 1, 5)) > 0.5, "shape": s}
         for s in (ints(1, 3, 1), ints(4, 2, 5), ints(1, 0, 1))

@@ -75,7 +75,7 @@ def test_same_shape_new_values(random):
 
 
 def test_omitted_middle_inputs(random):
-    """Optional inputs left out in the middle of the list: Clip without min, Pad without a value, Slice without axes."""
+    """Inputs left out in the middle: Clip without min, Pad without a value, Slice without axes."""
     nodes = [
         node("Clip", "x _ top", "a"),
         node("Pad", "a pads _ axes", "b"),

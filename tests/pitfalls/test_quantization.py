@@ -9,7 +9,7 @@ def random_bytes(random, *shape):
 
 
 def test_matmulnbits_ragged_k_zero_points(random):
-    """4-bit MatMulNBits with K = 80 in blocks of 32 (odd block count, half-full tail) and packed zero points."""
+    """4-bit MatMulNBits with K = 80 in blocks of 32 (odd count, half-full tail) and packed zero points."""
     n = node("MatMulNBits", "a w scales zp", "y", domain=MICROSOFT, K=80, N=13, bits=4, block_size=32)
     constants = {
         "w": random_bytes(random, 13, 3, 16),
