@@ -200,30 +200,55 @@ static const char *emit_host(Emitter *e, const Node *node, Sym *index) {
   return FORMAT(e, "%s%s", text_chars(&choice), number_text(e, node->elements[last], node->dtype));
 }
 
-// `part` where it lies inside `node`, and `otherwise` elsewhere.
-static const char *emit_part(Emitter *e, const Node *node, Node *part, Sym *const *before,
-                             Sym *index, const char *otherwise) {
+// Where an element of `node` lies in `part`, which begins at `before` on each axis that has one.
+static Position find_in_part(Emitter *e, const Node *node, const Node *part, Sym *const *before,
+                             Sym *index) {
   Axis axes[MAX_RANK];
   aligned_axes(e->g, node, part, axes);
   for (int i = 0; i < ir_rank(node); i++)
     if (before[i] && !sym_same(node->shape.dim[i], part->shape.dim[i]))
       axes[i].before = before[i], axes[i].inside = part->shape.dim[i];
-  Position position = follow(e, axes, ir_rank(node), index);
+  return follow(e, axes, ir_rank(node), index);
+}
+
+// Both sides are computed, which lets the loads of all lanes go out together.
+static const char *emit_choice(Emitter *e, Node *part, Position position, const char *otherwise) {
   const char *value = emit(e, part, position.index);
   return otherwise && position.inside ? FORMAT(e, "%s ? %s : %s", position.inside, value, otherwise)
                                       : value;
 }
 
+// What is declared inside the branch is unknown outside it.
+static void emit_branch(Emitter *e, Node *part, Position position, const char *variable) {
+  Map values = e->values, atoms = e->atoms;
+  e->values = e->atoms = (Map){0};
+  text_add(&e->body, "    if (%s) {\n", position.inside ? position.inside : "true");
+  const char *value = emit(e, part, position.index);
+  text_add(&e->body, "    %s = %s;\n    }\n", variable, value);
+  e->values = values, e->atoms = atoms;
+}
+
 static const char *emit_concat(Emitter *e, const Node *node, Sym *index) {
+  enum { MOST_WITHOUT_BRANCHES = 4 };
   int64_t axis = node->attrs.concat.axis;
   Sym *before[MAX_RANK] = {0};
   before[axis] = sym_int(e->g, 0);
-  const char *value = NULL;
+  bool branches = node->count > MOST_WITHOUT_BRANCHES;
+  const char *value = branches ? FORMAT(e, "v%d", e->names++) : NULL;
+  if (branches) text_add(&e->body, "    %s %s = 0;\n", wide_type(node->dtype), value);
   for (int i = 0; i < node->count; i++) {
-    value = emit_part(e, node, node->in[i], before, index, value);
+    Position position = find_in_part(e, node, node->in[i], before, index);
+    if (branches) emit_branch(e, node->in[i], position, value);
+    if (!branches) value = emit_choice(e, node->in[i], position, value);
     before[axis] = sym_add(e->g, before[axis], node->in[i]->shape.dim[axis]);
   }
   return value;
+}
+
+static const char *emit_pad(Emitter *e, const Node *node, Sym *index) {
+  const char *padding = emit(e, node->in[1], sym_int(e->g, 0));
+  return emit_choice(e, node->in[0],
+                     find_in_part(e, node, node->in[0], node->attrs.pad.before, index), padding);
 }
 
 static const char *emit_gather(Emitter *e, const Node *node, Sym *index) {
@@ -286,9 +311,7 @@ static const char *compute(Emitter *e, Node *node, Sym *index) {
     case OP_AFTER: return emit(e, node->in[0], index);
     case OP_CONCAT: return emit_concat(e, node, index);
     case OP_GATHER: return emit_gather(e, node, index);
-    case OP_PAD:
-      return emit_part(e, node, node->in[0], node->attrs.pad.before, index,
-                       emit(e, node->in[1], sym_int(e->g, 0)));
+    case OP_PAD: return emit_pad(e, node, index);
     default: break;
   }
   if (op_info[node->op].class == CLASS_MAP) return emit_map(e, node, index);

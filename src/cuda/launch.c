@@ -69,6 +69,7 @@ Status launch_kernel_step(Launch *launch, const Step *step, uint64_t *words) {
   unsigned grid[3];
   for (int i = 0; i < 3; i++) {
     int64_t blocks = variant->grid[i] ? sym_eval(variant->grid[i], launch->bindings) : 1;
+    if (!blocks) return OK;
     if (blocks > (i ? MOST_BLOCKS_YZ : INT32_MAX))
       return fail(STATUS_UNSUPPORTED, "kernel %s would need %" PRId64 " blocks on one axis",
                   variant->name, blocks);

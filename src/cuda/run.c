@@ -8,13 +8,13 @@
 
 #include "cuda/frame.h"
 #include "cuda/pinned.h"
+#include "cuda/staging.h"
 #include "ir/build.h"
 
 enum {
   MOST_KERNEL_UPLOAD = 256 << 10,
-  MOST_KERNEL_DOWNLOAD = 1 << 20,
+  MOST_KERNEL_DOWNLOAD = 2 << 20,
   MOST_STAGED = 32 << 20,  // each way; the driver copies larger tensors from where they are
-  UPLOAD_CHUNK = 1 << 20,  // sent while the next is staged
   TRANSFER_BYTES_PER_BLOCK = 4096,
   MOST_RECORDED_LAUNCHES = 20000,
 };
@@ -73,11 +73,7 @@ static Status upload(Launch *launch, const Side *up) {
     } else if (!up->staging || pinned_contains(memory->data, memory->bytes)) {
       TRY(launch_copy(launch, up->addresses[i], memory->data, memory->bytes));
     } else {
-      for (size_t at = 0; at < memory->bytes; at += UPLOAD_CHUNK) {
-        size_t bytes = (size_t)min64(UPLOAD_CHUNK, (int64_t)(memory->bytes - at));
-        memcpy(staged(up, i) + at, (const char *)memory->data + at, bytes);
-        TRY(launch_copy(launch, (char *)up->addresses[i] + at, staged(up, i) + at, bytes));
-      }
+      TRY(upload_through(launch, up->addresses[i], staged(up, i), memory->data, memory->bytes));
     }
   }
   return OK;

@@ -38,7 +38,7 @@ typedef struct Variant {
   Sym *condition;    // NULL for always
   const char *name;  // a literal: the kernel is the function of this name in kernels/<name>.cu
   const char *defines;
-  Sym *grid[3];  // NULL counts as 1
+  Sym *grid[3];  // NULL counts as 1; with a 0 the step does nothing
   int threads, shared_bytes;
   int cluster[3];  // blocks in a cluster; zeros for none
   Module *module;
@@ -70,6 +70,8 @@ typedef VEC(Module *) Modules;
 // Results from `first_unaligned` on may lie at any multiple of their size.
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
                           Modules *modules);
+// Rewrites the nodes whose kernels want their operands prepared. It comes before scheduling.
+void adapt_to_kernels(Graph *g, Region *region);
 void schedule_print(const Schedule *schedule, int indent, Text *text);
 
 // Whether the back end runs a node that could also be decomposed as it is.

@@ -77,8 +77,11 @@ typedef union Attrs {
     int64_t combine, axis, reverse, exclusive;
   } cumulate;
   struct {
-    int64_t combine;
+    int64_t combine, sorted;
   } scatter;
+  struct {
+    int64_t cell, reverse;
+  } recurrence;
   struct {
     Region *body;
     Sym *trips;

@@ -1,26 +1,27 @@
-// PARTS threads share each output. Neighbouring threads read neighbouring elements: of one output,
-// or with ACROSS_ROWS of neighbouring outputs.
+// Neighbouring threads read neighbouring groups of lanes: of one output, or with ACROSS_ROWS of
+// neighbouring outputs. With several SPLITS, each blockIdx.y leaves a partial result.
+#include "reduce.cuh"
+
 extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_constant__ Args a) {
-  constexpr int PER_BLOCK = THREADS / PARTS, PART_STRIDE = ACROSS_ROWS ? PER_BLOCK : 1;
-  const Index part = threadIdx.x / PART_STRIDE % PARTS;
+  constexpr int PER_BLOCK = THREADS / PARTS, STRIDE = ACROSS_ROWS ? PER_BLOCK : 1;
+  const Index part = threadIdx.x / STRIDE % PARTS;
   const Index wanted =
       Index(blockIdx.x) * PER_BLOCK + (ACROSS_ROWS ? threadIdx.x % PER_BLOCK : threadIdx.x / PARTS);
-  const Index output = min(wanted, OUTPUTS - 1);
+  const Index output = min(wanted, OUTPUTS - 1), splits = PARTS == 1 ? 1 : SPLITS;
+  Partials total = Partials::none(a);
   await_inputs();
-  // There are no more parts than elements.
-  Wide<T> total[1], next[1];
-  read(a, output, part, total);
-#pragma unroll 4
-  for (Index i = part + PARTS; i < LENGTH; i += PARTS) {
-    read(a, output, i, next);
-    total[0] = COMBINE(total[0], next[0]);
+#pragma unroll(PARTS == 1 ? 9 : 4)
+  for (Index i = PARTS == 1 ? 0 : blockIdx.y * PARTS + part; i < LENGTH; i += splits * PARTS) {
+    Wide<T> next[LANES];
+    read(a, ACROSS_ROWS ? i : output, ACROSS_ROWS ? output : i, next);
+    EACH (lane, LANES)
+      total.own[lane % OWN].add(Partial::of(next[lane], ACROSS_ROWS ? i : i * LANES + lane));
   }
-  __shared__ Wide<T> totals[THREADS];
-  UNROLL
-  for (int step = PARTS / 2; step; step /= 2) {
-    if (part >= step && part < 2 * step) totals[threadIdx.x] = total[0];
-    __syncthreads();
-    if (part < step) total[0] = COMBINE(total[0], totals[threadIdx.x + step * PART_STRIDE]);
+  total.gather<STRIDE>(part);
+  if (part || wanted != output) return;
+  if (splits == 1) {
+    total.finish(a, output);
+  } else {
+    reinterpret_cast<Partials *>(PARTIALS)[output * splits + blockIdx.y] = total;
   }
-  if (!part && wanted == output) write(a, output, total);
 }

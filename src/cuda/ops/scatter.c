@@ -3,11 +3,6 @@
 
 enum { THREADS = 256 };
 
-static bool accepts(const Target *target, Graph *g, Node *node) {
-  (void)target, (void)g;
-  return node->attrs.scatter.combine == SCATTER_REPLACE;
-}
-
 static void build_scatter(Kernel *k) {
   Graph *g = k->g;
   Node *indices = k->node->in[1], *updates = k->node->in[2];
@@ -15,6 +10,8 @@ static void build_scatter(Kernel *k) {
   kernel_type(k, "T", updates->dtype);
   kernel_size(k, "SIZE", size);
   kernel_size(k, "WIDTH", shape_product(g, &updates->shape, 1, ir_rank(updates)));
+  Op combine = k->node->attrs.scatter.combine;
+  if (combine != SCATTER_REPLACE) kernel_define(k, "COMBINE", "op_%s", op_info[combine].name);
   kernel_output(k, "OUTPUT");
   kernel_reader(k, "read_index", ir_cast(g, indices, I64), indices->shape, 1);
   kernel_reader(k, "read_update", updates, SHAPE(size), 1);
@@ -24,6 +21,6 @@ static void build_scatter(Kernel *k) {
 }
 
 const KernelOp scatter_kernels[] = {
-    {OP_SCATTER, accepts, build_scatter},
+    {OP_SCATTER, NULL, build_scatter},
     {0},
 };

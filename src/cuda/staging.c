@@ -1,0 +1,97 @@
+#include "cuda/staging.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+// Waking a thread takes about as long as copying 512 KiB.
+enum { LEAST_CHUNK = 128 << 10, MOST_CHUNKS = 64, LEAST_SHARED = 1 << 20, MOST_HELPERS = 7 };
+
+typedef struct {
+  char *staging;
+  const char *host;
+  size_t bytes, chunk;
+  int count;
+  atomic_int next;
+  atomic_bool staged[MOST_CHUNKS];
+  atomic_int helpers;  // at work on it
+} Job;
+
+// The helpers sleep between jobs, and last as long as the process.
+static struct {
+  pthread_once_t once;
+  pthread_mutex_t lock;
+  pthread_cond_t posted;
+  Job *job;
+} crew = {PTHREAD_ONCE_INIT, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static size_t chunk_start(const Job *job, int chunk) {
+  return (size_t)min64((int64_t)job->chunk * chunk, (int64_t)job->bytes);
+}
+
+static bool stage_chunk(Job *job) {
+  int chunk = job->next < job->count ? job->next++ : job->count;
+  if (chunk >= job->count) return false;
+  size_t start = chunk_start(job, chunk);
+  memcpy(job->staging + start, job->host + start, chunk_start(job, chunk + 1) - start);
+  job->staged[chunk] = true;
+  return true;
+}
+
+static void *help(void *unused) {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, NULL);  // signals are the host's business
+  for (;;) {
+    pthread_mutex_lock(&crew.lock);
+    while (!crew.job || crew.job->next >= crew.job->count)
+      pthread_cond_wait(&crew.posted, &crew.lock);
+    Job *job = crew.job;
+    job->helpers++;
+    pthread_mutex_unlock(&crew.lock);
+    while (stage_chunk(job)) continue;
+    job->helpers--;
+  }
+  return unused;
+}
+
+static void start_helpers(void) {
+  pthread_t thread;
+  for (long i = min64(sysconf(_SC_NPROCESSORS_ONLN) / 2, MOST_HELPERS); i > 0; i--)
+    if (!pthread_create(&thread, NULL, help, NULL)) pthread_detach(thread);
+}
+
+static void post(Job *job) {
+  pthread_once(&crew.once, start_helpers);
+  pthread_mutex_lock(&crew.lock);
+  crew.job = job;  // one that it displaces goes on with the helpers that it has
+  pthread_mutex_unlock(&crew.lock);
+  pthread_cond_broadcast(&crew.posted);
+}
+
+static void withdraw(Job *job) {
+  pthread_mutex_lock(&crew.lock);
+  if (crew.job == job) crew.job = NULL;
+  pthread_mutex_unlock(&crew.lock);
+  while (job->helpers) sched_yield();
+}
+
+Status upload_through(Launch *launch, void *device, void *staging, const void *host, size_t bytes) {
+  Job job = {staging, host, bytes, align_up(bytes / MOST_CHUNKS + 1, LEAST_CHUNK)};
+  job.count = (int)ceil_div((int64_t)bytes, (int64_t)job.chunk);
+  if (bytes >= LEAST_SHARED) post(&job);
+  Status status = OK;
+  for (int sent = 0, ready = 0; sent < job.count && !status; sent = ready) {
+    if (!job.staged[sent] && !stage_chunk(&job)) sched_yield();
+    while (ready < job.count && job.staged[ready]) ready++;
+    size_t start = chunk_start(&job, sent);
+    if (ready > sent)
+      status = launch_copy(launch, (char *)device + start, job.staging + start,
+                           chunk_start(&job, ready) - start);
+  }
+  if (bytes >= LEAST_SHARED) withdraw(&job);
+  return status;
+}
