@@ -333,6 +333,26 @@ static const char *emit(Emitter *e, Node *node, Sym *index) {
 
 // ---- Functions
 
+// A writer stores what NAME_value gives.
+static void define_store(Emitter *e, const char *name, int rank, const char *in, Sym *group) {
+  Kernel *k = e->k;
+  const char *type = cuda_type(k->root->dtype);
+  Text parameters = {.arena = e->g->arena}, coordinates = {.arena = e->g->arena};
+  for (int i = 0; i < rank; i++) {
+    text_add(&parameters, ", Index i%d", i);
+    text_add(&coordinates, ", i%d", i);
+  }
+  text_add(&k->source,
+           "__forceinline__ void %s_store(const Args &a%s, const Lanes<%s, %d> &result) {\n"
+           "  store((%s *)%s, %s, result);\n}\n",
+           name, parameters.chars, type, e->lanes, type,
+           kernel_word(k, buffer_address(k->s, k->output)), index_text(e, group));
+  text_add(&k->source,
+           "__forceinline__ void %s(const Args &a%s%s) {\n  %s_store(a%s, %s_value(a%s%s));\n}\n",
+           name, parameters.chars, in, name, coordinates.chars, name, coordinates.chars,
+           *in ? ", in" : "");
+}
+
 static void define_function(Emitter *e, const char *name, Node *node, const Shape *extents) {
   Graph *g = e->g;
   Kernel *k = e->k;
@@ -343,28 +363,30 @@ static void define_function(Emitter *e, const char *name, Node *node, const Shap
     group = sym_add(g, sym_mul(g, group, extent), sym_index(g, FORMAT(e, "i%d", i), extent));
     text_add(&parameters, ", Index i%d", i);
   }
-  if (!e->is_writer) text_add(&parameters, ", %s (&out)[%d]", wide_type(node->dtype), e->lanes);
-  if (e->is_writer && k->anchor)
-    text_add(&parameters, ", const %s (&in)[%d]", wide_type(k->anchor->dtype), e->lanes);
   e->lane = sym_index(g, "lane", lanes);
   const char *value = emit(e, node, sym_add(g, sym_mul(g, group, lanes), e->lane)),
              *type = cuda_type(node->dtype);
+  const char *in =
+      k->anchor ? FORMAT(e, ", const %s (&in)[%d]", wide_type(k->anchor->dtype), e->lanes) : "";
 
   Text *source = &k->source;
-  text_add(source, "__forceinline__ void %s(const Args &a%s) {\n", name, parameters.chars);
+  if (e->is_writer) {
+    text_add(source,
+             "__forceinline__ auto %s_value(const Args &a%s%s) {\n  Lanes<%s, %d> result;\n", name,
+             parameters.chars, in, type, e->lanes);
+  } else {
+    text_add(source, "__forceinline__ void %s(const Args &a%s, %s (&out)[%d]) {\n", name,
+             parameters.chars, wide_type(node->dtype), e->lanes);
+  }
   if (e->has_checks) text_add(source, "  Failure failure = {};\n");
-  if (e->is_writer) text_add(source, "  Lanes<%s, %d> result;\n", type, e->lanes);
   text_add(source, "#pragma unroll\n  for (Index lane = 0; lane < %d; lane++) {\n%s", e->lanes,
            text_chars(&e->body));
-  if (e->is_writer) {
-    text_add(
-        source, "    result.lanes[lane] = convert<%s>(%s);\n  }\n  store((%s *)%s, %s, result);\n",
-        type, value, type, kernel_word(k, buffer_address(k->s, k->output)), index_text(e, group));
-  } else {
-    text_add(source, "    out[lane] = %s;\n  }\n", value);
-  }
-  text_add(source, "%s}\n",
-           e->has_checks ? "  if (failure.what) report(a.status, failure);\n" : "");
+  if (e->is_writer) text_add(source, "    result.lanes[lane] = convert<%s>(%s);\n", type, value);
+  if (!e->is_writer) text_add(source, "    out[lane] = %s;\n", value);
+  text_add(source, "  }\n%s%s}\n",
+           e->has_checks ? "  if (failure.what) report(a.status, failure);\n" : "",
+           e->is_writer ? "  return result;\n" : "");
+  if (e->is_writer) define_store(e, name, extents->rank, in, group);
 }
 
 void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int lanes) {
