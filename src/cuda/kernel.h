@@ -38,7 +38,10 @@ bool kernel_is_constant(Kernel *k, Node *node);
 // computes `node`, which is an operand or any expression of operands.
 void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int lanes);
 //   void NAME(const Args &a, Index i0, .., const Wide<T> (&in)[lanes])
-// takes elements of the anchor, and stores what the kernel's root makes of them.
+// takes elements of the anchor, and stores what the kernel's root makes of them. It is
+//   NAME_store(a, i0, .., NAME_value(a, i0, .., in))
+// and a kernel that calls NAME_value for several groups before it stores any has their loads in
+// flight together.
 void kernel_writer(Kernel *k, const char *name, Shape extents, int lanes);
 
 // The most lanes, up to `most`, that divide `extent` in every run.
