@@ -119,7 +119,8 @@ Node *attend(Graph *g, Attending a) {
     mask = ir_select(g, a.visible, mask, ir_float(g, mask->dtype, -INFINITY));
   }
   double scale = a.scale ? a.scale : 1 / sqrt((double)guard_value(g, ir_dim(g, a.query, 3)));
-  Attention plain = {a.query, a.key, a.value, mask, scale, causal, mask ? a.zero_rows : ZERO_NO_ROWS};
+  Attention plain = {
+      a.query, a.key, a.value, mask, scale, causal, mask ? a.zero_rows : ZERO_NO_ROWS};
   if (a.value->dtype != a.query->dtype) {
     DType common = a.query->dtype == F64 || a.value->dtype == F64 ? F64 : F32;
     plain.query = ir_cast(g, a.query, common);
@@ -151,8 +152,8 @@ Node *rotate_heads(Graph *g, Node *x, Node *cosines, Node *sines, bool interleav
   }
   Node *is_second = ir_cast(g, ir_iota_along(g, I32, two, side, 5), BOOL);
   Node *signed_sines = ir_select(g, is_second, factors[1], ir_unary(g, OP_NEG, factors[1]));
-  Node *y = ir_add(g, ir_mul(g, paired, factors[0]),
-                   ir_mul(g, ir_flip(g, paired, side), signed_sines));
+  Node *y =
+      ir_add(g, ir_mul(g, paired, factors[0]), ir_mul(g, ir_flip(g, paired, side), signed_sines));
   return ir_concat2(g, ir_cast(g, ir_flatten(g, y, 3, 5), x->dtype),
                     ir_slice(g, x, 3, turned, sym_sub(g, dim[3], turned), 1), 3);
 }

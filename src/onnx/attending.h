@@ -15,7 +15,13 @@ Node *merge_heads(Graph *g, Node *x);
 Node *swap_heads(Graph *g, Node *x);
 
 // In the order in which they are computed, which is also how ONNX's Attention numbers them.
-typedef enum { SCORES_SCALED, SCORES_CAPPED, SCORES_MASKED, SCORES_WEIGHTS, SCORE_STAGES } ScoreStage;
+typedef enum {
+  SCORES_SCALED,
+  SCORES_CAPPED,
+  SCORES_MASKED,
+  SCORES_WEIGHTS,
+  SCORE_STAGES
+} ScoreStage;
 
 typedef struct Attending {
   Node *query, *key, *value;

@@ -18,14 +18,14 @@ Node *quantize(Graph *g, Node *x, Node *scale, Node *zero_point, DType dtype) {
   return round_and_saturate(g, scaled, zero_point, dtype);
 }
 
-static Node *centered(Graph *g, Node *x, Node *zero_point, DType dtype) {
+Node *center(Graph *g, Node *x, Node *zero_point, DType dtype) {
   x = ir_cast(g, x, dtype);
   return zero_point ? ir_sub(g, x, ir_cast(g, zero_point, dtype)) : x;
 }
 
 Node *dequantize(Graph *g, Quantized q) {
   bool is_wide = dtype_is_integer(q.values->dtype) && dtype_bits(q.values->dtype) > 16;
-  Node *steps = centered(g, q.values, q.zero_point, is_wide && q.zero_point ? I64 : F32);
+  Node *steps = center(g, q.values, q.zero_point, is_wide && q.zero_point ? I64 : F32);
   return ir_mul(g, ir_cast(g, steps, F32), ir_cast(g, q.scale, F32));
 }
 
@@ -50,15 +50,15 @@ static Node *in_runs(Graph *g, Node *x, int axis, Sym *run) {
   return ir_windows(g, x, axis, runs, run, run, sym_int(g, 1));
 }
 
-// For stacks of matrices, which OP_INTEGER_LINEAR does not take. A sum of 256 products of centered
-// bytes is below 2^24, and so exact in float32.
+// For stacks of matrices, which OP_INTEGER_LINEAR does not take.
 static Node *product_in_runs(Graph *g, Node *a, Node *b) {
   Node *whole = ir_matmul(g, a, b);
-  Sym *run = sym_int(g, 256);
+  Sym *run = sym_int(g, EXACT_FLOAT_RUN);
   if (!guard_less(g, run, ir_dim(g, a, -1))) return ir_cast(g, whole, I32);
   if (ir_rank(a) == 1) a = ir_unsqueeze(g, a, 0);
   if (ir_rank(b) == 1) b = ir_unsqueeze(g, b, 1);
-  Node *sums = ir_matmul(g, ir_move_axis(g, in_runs(g, a, -1, run), -2, -3), in_runs(g, b, -2, run));
+  Node *sums =
+      ir_matmul(g, ir_move_axis(g, in_runs(g, a, -1, run), -2, -3), in_runs(g, b, -2, run));
   sums = ir_reduce(g, OP_ADD, ir_cast(g, sums, I32), axis_bit(ir_rank(sums) - 3));
   return ir_reshape(g, sums, whole->shape);
 }
@@ -83,7 +83,7 @@ Node *integer_product(Graph *g, Node *a, Node *a_zero, Node *b, Node *b_zero) {
   a_zero = line_zero_point(g, a_zero, a, -1);
   b_zero = line_zero_point(g, b_zero, b, -2);
   if (ir_rank(b) != 2)
-    return product_in_runs(g, centered(g, a, a_zero, F32), centered(g, b, b_zero, F32));
+    return product_in_runs(g, center(g, a, a_zero, F32), center(g, b, b_zero, F32));
   Node *weight = ir_move_axis(g, b, 0, 1), *product = ir_integer_linear(g, a, weight);
   if (b_zero) b_zero = ir_cast(g, ir_flatten(g, b_zero, 0, ir_rank(b_zero)), I32);
   if (a_zero) {

@@ -4,6 +4,9 @@
 
 #include "onnx/lowering.h"
 
+// A sum of so many products of centered bytes is below 2^24, and so exact in float32.
+enum { EXACT_FLOAT_RUN = 256 };
+
 typedef struct Quantized {
   Node *values, *scale, *zero_point;
 } Quantized;
@@ -13,6 +16,7 @@ typedef struct Quantized {
 Node *round_and_saturate(Graph *g, Node *x, Node *zero_point, DType dtype);
 // The same of x / scale, which is a true division in float32.
 Node *quantize(Graph *g, Node *x, Node *scale, Node *zero_point, DType dtype);
+Node *center(Graph *g, Node *x, Node *zero_point, DType dtype);  // x - zero point, in `dtype`
 // (values - zero point) * scale, in float32.
 Node *dequantize(Graph *g, Quantized q);
 // As uint8 over the range of `x` and 0, with a scalar scale and zero point: DynamicQuantizeLinear.

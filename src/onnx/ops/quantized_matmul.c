@@ -7,9 +7,9 @@ static const WeightLayout fourth_input = {3, store_outputs_first, .stacks = true
 
 static void lower_matmul_integer(Lowering *l) {
   claim(l);
-  output(l, 0,
-         integer_product(l->g, input(l, 0), optional_input(l, 2), input(l, 1),
-                         optional_input(l, 3)));
+  output(
+      l, 0,
+      integer_product(l->g, input(l, 0), optional_input(l, 2), input(l, 1), optional_input(l, 3)));
 }
 
 // A vector on the left operand's side has an element for each row.
@@ -35,8 +35,9 @@ static void lower_qlinear_matmul(Lowering *l) {
   Node *sums = integer_product(g, input(l, 0), input(l, 2), input(l, 3), input(l, 5));
   Node *scale = ir_mul(g, ir_cast(g, row_parameter(l, 1), F32), column_scale(l, 4));
   scale = ir_div(g, scale, ir_cast(g, row_parameter(l, 6), F32));
-  output(l, 0,
-         round_and_saturate(g, scaled_sums(g, sums, scale), row_parameter(l, 7), output_type(l, 0)));
+  output(
+      l, 0,
+      round_and_saturate(g, scaled_sums(g, sums, scale), row_parameter(l, 7), output_type(l, 0)));
 }
 
 static Node *matrix(Lowering *l, int index, bool transposed) {

@@ -1,0 +1,164 @@
+// Quantizing and dequantizing, and the operators that work on weights quantized in blocks.
+#include <inttypes.h>
+
+#include "onnx/quantization.h"
+#include "onnx/registry.h"
+#include "onnx/storage_types.h"
+
+static Node *decoded_input(Lowering *l, int index) {
+  return has_input(l, index) ? storage_decode(l->g, input(l, index), input_type(l, index)) : NULL;
+}
+
+// The scale or zero point at input `index`, such that it broadcasts against the first input.
+static Node *parameter(Lowering *l, int index, int64_t axis, int64_t block) {
+  Graph *g = l->g;
+  Node *x = input(l, 0), *given = decoded_input(l, index);
+  if (given && block && !guard_is(g, ir_size(g, given), 1))
+    return per_block(g, given, x->shape, axis, block);
+  return per_axis(g, given, x, axis);
+}
+
+// The division is in float32, as in ONNX Runtime, unless `precision` names another type.
+static void lower_quantize_linear(Lowering *l) {
+  int64_t axis = attr_int(l, "axis", 1), block = attr_int(l, "block_size", 0);
+  int64_t named = attr_int(l, "precision", 0);
+  Encoding encoding = {.saturate = attr_int(l, "saturate", 1)};
+  attr_ignore(l, "output_dtype");  // it is the output's type
+  DType precision = named ? (DType)named : F32, dtype = output_type(l, 0);
+  if (!dtype_is_float(precision)) decline(l, "attribute precision is %s", dtype_name(precision));
+  claim(l);
+  Graph *g = l->g;
+  Node *scale = ir_cast(g, parameter(l, 1, axis, block), precision);
+  Node *x = ir_div(g, ir_cast(g, input(l, 0), precision), scale);
+  Node *zero_point = parameter(l, 2, axis, block);
+  if (!storage_is_float(dtype)) {
+    output(l, 0, round_and_saturate(g, x, zero_point, dtype));
+    return;
+  }
+  // The standard has a zero point of float8 be zero, and adding it would lose the sign of -0.
+  if (zero_point && dtype == F4E2M1) x = ir_add(g, ir_cast(g, x, F32), zero_point);
+  output(l, 0, storage_encode(g, x, dtype, encoding));
+}
+
+static void lower_dequantize_linear(Lowering *l) {
+  int64_t axis = attr_int(l, "axis", 1), block = attr_int(l, "block_size", 0);
+  attr_ignore(l, "output_dtype");
+  claim(l);
+  Quantized x = {decoded_input(l, 0), parameter(l, 1, axis, block), parameter(l, 2, axis, block)};
+  output(l, 0, ir_cast(l->g, dequantize(l->g, x), output_type(l, 0)));
+}
+
+static void lower_dynamic_quantize_linear(Lowering *l) {
+  claim(l);
+  Quantized y = quantize_dynamically(l->g, input(l, 0));
+  output(l, 0, y.values);
+  output(l, 1, y.scale);
+  output(l, 2, y.zero_point);
+}
+
+static int field_bits(Lowering *l) {
+  int64_t bits = attr_int(l, "bits", 4);
+  if (bits != 2 && bits != 4 && bits != 8) decline(l, "attribute bits is %" PRId64, bits);
+  return (int)bits;
+}
+
+static Node *in_rows(Graph *g, Node *x, Sym *rows) {
+  return ir_reshape(g, x, SHAPE(rows, sym_div(g, ir_size(g, x), rows)));
+}
+
+// From [n, blocks] to the weight's shape. The optional input 4 names the block of each column.
+static Node *by_column(Lowering *l, Node *parameter, Shape shape, int64_t block) {
+  Graph *g = l->g;
+  if (!has_input(l, 4)) return per_block(g, parameter, shape, 1, block);
+  Node *blocks = ir_slice(g, input(l, 4), 0, sym_int(g, 0), shape.dim[1], 1);
+  blocks = ir_check_index(g, blocks, ir_dim(g, parameter, 1));
+  return ir_broadcast(g, ir_gather(g, parameter, blocks, 1), shape);
+}
+
+static void lower_matmul_n_bits(Lowering *l) {
+  int64_t depth = attr_int(l, "K", 0), width = attr_int(l, "N", 0);
+  int64_t block = attr_int(l, "block_size", 0);
+  int bits = field_bits(l);
+  attr_ignore(l, "accuracy_level");  // it only allows less precision
+  if (attr_int(l, "weight_prepacked", 0)) decline(l, "its weight is in a layout of CUDA's kernels");
+  if (min64(min64(depth, width), block) < 1 || max64(max64(depth, width), block) > MAX_DIMENSION)
+    decline(l, "K is %" PRId64 ", N %" PRId64 " and block_size %" PRId64, depth, width, block);
+  claim(l);
+  Graph *g = l->g;
+  Shape shape = SHAPE(sym_int(g, width), sym_int(g, depth));
+  Node *scales = in_rows(g, input(l, 2), shape.dim[0]), *zeros = optional_input(l, 3);
+  if (zeros) zeros = in_rows(g, zeros, shape.dim[0]);
+  if (zeros && zeros->dtype == U8) zeros = ir_unpack(g, zeros, bits, U8, ir_dim(g, scales, 1));
+  Quantized weight = {ir_unpack(g, in_rows(g, input(l, 1), shape.dim[0]), bits, U8, shape.dim[1]),
+                      by_column(l, scales, shape, block),
+                      zeros ? by_column(l, zeros, shape, block) : ir_int(g, U8, 1 << (bits - 1))};
+  Node *x = input(l, 0);
+  output(l, 0, ir_linear(g, x, ir_cast(g, dequantize(g, weight), x->dtype), optional_input(l, 5)));
+}
+
+typedef struct {
+  Shape shape;  // of the table, in elements
+  int gather_axis, block_axis;
+  int64_t block;
+  Node *indices;
+} Lookup;
+
+// The parameters of the gathered elements, from those of the table's blocks.
+static Node *gather_parameter(Graph *g, const Lookup *at, Node *parameter, const Node *gathered) {
+  Shape blocks = at->shape;
+  blocks.dim[at->block_axis] = sym_ceil_div(g, blocks.dim[at->block_axis], sym_int(g, at->block));
+  parameter = ir_broadcast(g, parameter, blocks);
+  if (at->gather_axis == at->block_axis)
+    return ir_gather(g, parameter, ir_div(g, at->indices, ir_int(g, I64, at->block)),
+                     at->gather_axis);
+  int axis = at->block_axis + (at->block_axis > at->gather_axis ? ir_rank(at->indices) - 1 : 0);
+  return per_block(g, ir_gather(g, parameter, at->indices, at->gather_axis), gathered->shape, axis,
+                   at->block);
+}
+
+// Rows are gathered while still quantized. An index that is out of range gives zeros.
+static void lower_gather_block_quantized(Lowering *l) {
+  int64_t gather_axis = attr_int(l, "gather_axis", 0), block_axis = attr_int(l, "quantize_axis", 1);
+  int64_t block = attr_int(l, "block_size", 128);
+  int bits = field_bits(l);
+  bool in_bytes = input_type(l, 0) == U8, is_packed = in_bytes && bits < 8;
+  if (block < 0 || block > MAX_DIMENSION) decline(l, "block_size is %" PRId64, block);
+  claim(l);
+  Graph *g = l->g;
+  Node *table = input(l, 0), *indices = ir_cast(g, input(l, 1), I64), *zeros = decoded_input(l, 3);
+  int rank = ir_rank(table);
+  Lookup at = {table->shape, ir_axis(g, gather_axis, rank), ir_axis(g, block_axis, rank),
+               block ? block : MAX_DIMENSION};
+  if (is_packed) {
+    if (at.gather_axis == rank - 1) ir_fail(g, "it gathers along the axis that is packed");
+    at.shape.dim[rank - 1] = sym_times(g, at.shape.dim[rank - 1], 8 / bits);
+    if (zeros) zeros = ir_unpack(g, zeros, bits, U8, ir_dim(g, input(l, 2), -1));
+  }
+  Node *size = ir_sym(g, I64, at.shape.dim[at.gather_axis]), *zero = ir_int(g, I64, 0);
+  indices = ir_select(g, ir_binary(g, OP_LT, indices, zero), ir_add(g, indices, size), indices);
+  Node *found =
+      ir_binary(g, OP_AND, ir_binary(g, OP_LE, zero, indices), ir_binary(g, OP_LT, indices, size));
+  at.indices = ir_select(g, found, indices, zero);
+  Node *rows = ir_gather(g, table, at.indices, at.gather_axis);
+  rows = is_packed ? ir_unpack(g, rows, bits, U8, at.shape.dim[rank - 1])
+                   : storage_decode(g, rows, input_type(l, 0));
+  Quantized q = {
+      rows, gather_parameter(g, &at, input(l, 2), rows),
+      zeros ? gather_parameter(g, &at, zeros, rows) : ir_int(g, U8, in_bytes << (bits - 1))};
+  for (int i = at.gather_axis + 1; i < rank; i++) found = ir_unsqueeze(g, found, -1);
+  output(l, 0,
+         ir_cast(g, ir_select(g, found, dequantize(g, q), ir_float(g, F32, 0)), output_type(l, 0)));
+}
+
+const OnnxOp quantize_ops[] = {
+    {"", "QuantizeLinear", 10, OPSET_REVIEWED, 3, lower_quantize_linear, .flags = TAKES_STORAGE},
+    {"", "DequantizeLinear", 10, OPSET_REVIEWED, 3, lower_dequantize_linear,
+     .flags = TAKES_STORAGE},
+    {"", "DynamicQuantizeLinear", 11, OPSET_REVIEWED, 1, lower_dynamic_quantize_linear},
+    {MICROSOFT, "QuantizeLinear", 1, 1, 3, lower_quantize_linear, .flags = TAKES_STORAGE},
+    {MICROSOFT, "DequantizeLinear", 1, 1, 3, lower_dequantize_linear, .flags = TAKES_STORAGE},
+    {MICROSOFT, "MatMulNBits", 1, 1, 6, lower_matmul_n_bits},
+    {MICROSOFT, "GatherBlockQuantized", 1, 1, 4, lower_gather_block_quantized,
+     .flags = TAKES_STORAGE},
+    {0},
+};
