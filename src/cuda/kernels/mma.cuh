@@ -15,6 +15,25 @@ __forceinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #undef MMA
 }
 
+// The same for bytes, each i8 or u8. Sums wrap.
+template <class A, class B>
+__forceinline__ void mma(i32 (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(types)                                                 \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." types               \
+      ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (same_type<A, i8> && same_type<B, i8>) MMA("s8.s8");
+  if constexpr (same_type<A, i8> && same_type<B, u8>) MMA("s8.u8");
+  if constexpr (same_type<A, u8> && same_type<B, i8>) MMA("u8.s8");
+  if constexpr (same_type<A, u8> && same_type<B, u8>) MMA("u8.u8");
+#undef MMA
+}
+
+// The type in which tensor cores sum products of T.
+template <class T>
+using Accumulator = decltype(widen(T{}) * widen(T{}));
+
 // A thread's part of an operand. Floats are split in two TF32 numbers: the nearest, and the rest.
 template <int COUNT>
 struct Fragment {
