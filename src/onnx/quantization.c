@@ -63,9 +63,18 @@ static Node *product_in_runs(Graph *g, Node *a, Node *b) {
   return ir_reshape(g, sums, whole->shape);
 }
 
+// Symmetric weights still come with a zero point for each column.
+static bool is_all_zeros(const Node *x) {
+  if (x->op != OP_CONST || !x->attrs.constant.data->host) return ir_is_number(x, 0);
+  const unsigned char *bytes = x->attrs.constant.data->host;
+  for (size_t i = 0; i < x->attrs.constant.data->bytes; i++)
+    if (bytes[i]) return false;
+  return true;
+}
+
 // A zero point that is constant along axis `summed` of `x`; NULL if it is zero.
 static Node *line_zero_point(Graph *g, Node *zero_point, const Node *x, int summed) {
-  if (!zero_point || ir_is_number(zero_point, 0)) return NULL;
+  if (!zero_point || is_all_zeros(zero_point)) return NULL;
   if (ir_rank(x) < 2 || guard_is(g, ir_size(g, zero_point), 1)) return per_tensor(g, zero_point);
   if (ir_rank(zero_point) == 1) zero_point = ir_unsqueeze(g, zero_point, summed);
   Shape lines = x->shape;
