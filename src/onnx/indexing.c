@@ -27,6 +27,30 @@ Node *take_along(Graph *g, Node *x, Node *indices, int axis) {
   return ir_gather(g, ir_flatten(g, x, 0, ir_rank(x)), positions, 0);
 }
 
+Node *true_positions(Lowering *l, Node *mask) {
+  Graph *g = l->g;
+  mask = ir_flatten(g, mask, 0, ir_rank(mask));
+  Sym *size = ir_size(g, mask);
+  if (sym_is(size, 0)) return ir_iota(g, I64, size);
+  Node *running = keep(l, ir_cumulate(g, OP_ADD, ir_cast(g, mask, I32), 0, false, false));
+  Sym *count = read_sym(l, ir_slice(g, running, 0, sym_plus(g, size, -1), sym_int(g, 1), 1));
+  // Each true element goes to its place; all others go to a spare one at the end.
+  Node *places = ir_select(g, mask, ir_with(g, OP_SUB, running, 1), ir_sym(g, I32, count));
+  Node *room = ir_full(g, I32, SHAPE(sym_plus(g, count, 1)), 0);
+  Node *positions = ir_scatter(g, SCATTER_REPLACE, room, places, ir_iota(g, I32, size));
+  return ir_cast(g, ir_slice(g, positions, 0, sym_int(g, 0), count, 1), I64);
+}
+
+Node *checked_lengths(Graph *g, Node *lengths, Sym *batch, Sym *steps) {
+  if (!shape_guard_equal(g, &lengths->shape, &SHAPE(batch)))
+    ir_fail(g, "lengths of shape %s do not fit a batch of %" PRId64, shape_text(g, &lengths->shape),
+            batch->value);
+  lengths = ir_cast(g, lengths, I64);
+  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), lengths),
+                       ir_binary(g, OP_LE, lengths, ir_sym(g, I64, steps)));
+  return ir_check(g, lengths, ok, 0, "a sequence length is out of range", steps);
+}
+
 Node *element_of(Graph *g, Node *x, int64_t axis, Sym *index) {
   Node *slice = ir_slice(g, x, axis, index, sym_int(g, 1), 1);
   return ir_squeeze(g, slice, axis_bit(ir_axis(g, axis, ir_rank(x))));

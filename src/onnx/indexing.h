@@ -8,6 +8,10 @@
 Node *positions_along(Graph *g, const Shape *shape, Node *indices, int axis);
 // The elements of `x` at those positions, as numpy's take_along_axis.
 Node *take_along(Graph *g, Node *x, Node *indices, int axis);
+// The flat positions of the true elements of `mask`, in order. It reads their count on the host.
+Node *true_positions(Lowering *l, Node *mask);
+// One length from 0 to `steps` for each entry of a batch, as int64.
+Node *checked_lengths(Graph *g, Node *lengths, Sym *batch, Sym *steps);
 
 // Element `index` of `axis`, without that axis.
 Node *element_of(Graph *g, Node *x, int64_t axis, Sym *index);

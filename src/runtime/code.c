@@ -49,11 +49,11 @@ static void assemble_branch(Assembler *a, Instruction instruction) {
 
 static void assemble_loop(Assembler *a, Instruction instruction) {
   const OnnxGraph *body = instruction.body = onnx_attr(instruction.node, "body")->graph;
-  int slots = LOOP_STACKS + body->outputs.count;
+  int slots = LOOP_VALUES + instruction.node->outputs.count;
   instruction.slot = new_slots(a, slots);
-  sets(a, &body->inputs);
   instruction.kind = DO_LOOP_ENTER;
   int enter = emit(a, instruction);
+  sets(a, &body->inputs);
   instruction.kind = DO_LOOP_TEST;
   instruction.target = emit(a, instruction);
   assemble(a, body);
@@ -63,7 +63,6 @@ static void assemble_loop(Assembler *a, Instruction instruction) {
   // Every trip needs these again.
   uses(a, &instruction.node->inputs);
   uses(a, &instruction.node->captures);
-  uses(a, &body->inputs);
   sets(a, &instruction.node->outputs);
   instruction.kind = DO_LOOP_EXIT;
   int exit = emit(a, instruction);

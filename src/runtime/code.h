@@ -15,8 +15,9 @@ typedef enum {
   DO_RETURN,
 } InstructionKind;
 
-// A loop's own slots, from `Instruction.slot`.
-enum { LOOP_INDEX, LOOP_TRIPS, LOOP_STACKS };
+// A loop's own slots, from `Instruction.slot`. The table is for its form to use. There is one value
+// for each output of the node: what is carried, or the rows that have been stacked.
+enum { LOOP_INDEX, LOOP_TRIPS, LOOP_CONDITION, LOOP_TABLE, LOOP_VALUES };
 
 typedef struct Instruction {
   InstructionKind kind;

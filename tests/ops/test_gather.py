@@ -107,6 +107,20 @@ def test_tensor_scatter(random, mode, axis):
     check(nodes, feeds, "a b", opset=24)
 
 
+@pytest.mark.parametrize(("axis", "largest", "dtype"), [(-1, 1, F32), (0, 0, F32), (1, 1, I64), (-1, 0, F16)])
+def test_top_k_takes_the_first_of_equals(random, axis, largest, dtype):
+    feeds = []
+    for shape in ((5, 6, 7), (3, 40, 2), (2, 3, 300), (4, 4, 4)):
+        k = random.integers(0, shape[axis] + 1)
+        feeds.append({"x": random.integers(-4, 4, shape).astype(dtype), "k": ints(k)})
+    nodes = [node("TopK", f"x {k}", f"v{k} i{k}", axis=axis, largest=largest) for k in ("k", "one")]
+    check(nodes, feeds, "vk ik vone ione", {"one": ints(1)})
+
+
+def test_top_k_with_an_attribute(random):
+    check([node("TopK", "x", "v i", k=2)], [{"x": normal(random, 3, 5)}], "v i", opset=9)
+
+
 @pytest.mark.parametrize(
     ("op", "operands", "message"),
     [
@@ -119,6 +133,7 @@ def test_tensor_scatter(random, mode, axis):
         ("ScatterElements", [[[-3]], [[1]]], "out of range"),
         ("ReverseSequence", [[1, 3, 1]], "length is out of range"),
         ("ReverseSequence", [[1]], "do not fit"),
+        ("TopK", [[4]], "k is 4"),
         ("TensorScatter", [[[1], [2]], [0, 3]], "outside the cache"),
         ("TensorScatter", [[[1], [2]], [-1, 0]], "outside the cache"),
     ],
@@ -127,6 +142,7 @@ def test_bad_indices_name_the_node(op, operands, message):
     feed = {"x": np.ones((2, 3), I64), **{f"in{i}": ints(*v) for i, v in enumerate(operands)}}
     unshaped = {name: value[None] for name, value in feed.items()}
     axis = {"axis": 1} if op == "TensorScatter" else {}
-    ours = session(model([node(op, " ".join(feed), "y", name="bad", **axis)], [feed, unshaped], opset=24))
+    outputs = "y places" if op == "TopK" else "y"
+    ours = session(model([node(op, " ".join(feed), outputs, name="bad", **axis)], [feed, unshaped], opset=24))
     with pytest.raises(Exception, match=f"'bad'.*{message}"):
         ours.run(None, feed)

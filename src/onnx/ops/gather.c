@@ -56,21 +56,43 @@ static void lower_reverse_sequence(Lowering *l) {
   int64_t batch_axis = attr_int(l, "batch_axis", 1), time_axis = attr_int(l, "time_axis", 0);
   claim(l);
   Graph *g = l->g;
-  Node *x = input(l, 0), *lengths = input(l, 1);
+  Node *x = input(l, 0);
   if (time_axis < 0 || time_axis > 1 || batch_axis != 1 - time_axis)
     ir_fail(g, "batch_axis and time_axis must be 0 and 1, in either order");
   Sym *steps = ir_dim(g, x, time_axis);
-  if (!shape_guard_equal(g, &lengths->shape, &SHAPE(ir_dim(g, x, batch_axis))))
-    ir_fail(g, "lengths of shape %s do not fit data of shape %s", shape_text(g, &lengths->shape),
-            shape_text(g, &x->shape));
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), lengths),
-                       ir_binary(g, OP_LE, lengths, ir_sym(g, I64, steps)));
-  lengths = ir_check(g, lengths, ok, 0, "a sequence length is out of range", steps);
+  Node *lengths = checked_lengths(g, input(l, 1), ir_dim(g, x, batch_axis), steps);
   Node *time = ir_iota_along(g, I64, steps, (int)time_axis, 2);
   Node *mirrored = ir_sub(g, ir_with(g, OP_SUB, ir_unsqueeze(g, lengths, time_axis), 1), time);
   Node *source = ir_select(g, ir_with(g, OP_LT, mirrored, 0), time, mirrored);
   Node *rows = positions_along(g, &SHAPE(x->shape.dim[0], x->shape.dim[1]), source, (int)time_axis);
   output(l, 0, ir_gather(g, ir_flatten(g, x, 0, 2), rows, 0));
+}
+
+// The places of the `count` extreme elements along `axis`, in order; the first of equals first.
+static Node *extreme_places(Graph *g, Node *x, int axis, Sym *count, bool largest) {
+  if (sym_is(count, 1)) return ir_argmax(g, x, axis, !largest);
+  if (!largest) return ir_slice(g, ir_argsort(g, x, axis), axis, sym_int(g, 0), count, 1);
+  // The end of a stable sort of the mirror image, read backwards.
+  Sym *last = sym_plus(g, ir_dim(g, x, axis), -1);
+  Node *mirrored = ir_slice(g, ir_argsort(g, ir_flip(g, x, axis), axis), axis, last, count, -1);
+  return ir_sub(g, ir_sym(g, I64, last), mirrored);
+}
+
+static void lower_top_k(Lowering *l) {
+  int64_t axis = attr_int(l, "axis", -1), old_count = attr_int(l, "k", 0);
+  bool largest = attr_int(l, "largest", 1);
+  attr_ignore(l, "sorted");  // without it any order is right
+  claim(l);
+  Graph *g = l->g;
+  Node *x = input(l, 0);
+  Sym *count = has_input(l, 1) ? read_sym(l, input(l, 1)) : sym_int(g, old_count);
+  int at = ir_axis(g, axis, ir_rank(x));
+  if (guard_negative(g, count) || guard_less(g, x->shape.dim[at], count))
+    ir_fail(g, "k is %" PRId64 ", but axis %d has %" PRId64 " elements", count->value, at,
+            x->shape.dim[at]->value);
+  Node *places = extreme_places(g, x, at, count, largest);
+  output(l, 0, take_along(g, x, places, at));
+  output(l, 1, places);
 }
 
 // ---- Scatters
@@ -161,6 +183,7 @@ const OnnxOp gather_ops[] = {
     {"", "GatherND", 11, OPSET_REVIEWED, 2, lower_gather_nd},
     {MICROSOFT, "GatherND", 1, 1, 2, lower_gather_nd},
     {"", "ReverseSequence", 10, OPSET_REVIEWED, 2, lower_reverse_sequence},
+    {"", "TopK", 1, OPSET_REVIEWED, 2, lower_top_k},
     {"", "Scatter", 9, OPSET_REVIEWED, 3, lower_scatter_elements},
     {"", "ScatterElements", 11, OPSET_REVIEWED, 3, lower_scatter_elements},
     {"", "ScatterND", 11, OPSET_REVIEWED, 3, lower_scatter_nd},

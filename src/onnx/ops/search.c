@@ -1,20 +1,9 @@
 // Operators whose output size depends on the data.
-#include "onnx/registry.h"
+#include <math.h>
+#include <stdlib.h>
 
-// The flat positions of the true elements of `mask`, in order.
-static Node *true_positions(Lowering *l, Node *mask) {
-  Graph *g = l->g;
-  mask = ir_flatten(g, mask, 0, ir_rank(mask));
-  Sym *size = ir_size(g, mask);
-  if (sym_is(size, 0)) return ir_iota(g, I64, size);
-  Node *running = keep(l, ir_cumulate(g, OP_ADD, ir_cast(g, mask, I32), 0, false, false));
-  Sym *count = read_sym(l, ir_slice(g, running, 0, sym_plus(g, size, -1), sym_int(g, 1), 1));
-  // Each true element goes to its place; all others go to a spare one at the end.
-  Node *places = ir_select(g, mask, ir_with(g, OP_SUB, running, 1), ir_sym(g, I32, count));
-  Node *room = ir_full(g, I32, SHAPE(sym_plus(g, count, 1)), 0);
-  Node *positions = ir_scatter(g, SCATTER_REPLACE, room, places, ir_iota(g, I32, size));
-  return ir_cast(g, ir_slice(g, positions, 0, sym_int(g, 0), count, 1), I64);
-}
+#include "onnx/indexing.h"
+#include "onnx/registry.h"
 
 static void lower_non_zero(Lowering *l) {
   claim(l);
@@ -30,7 +19,111 @@ static void lower_non_zero(Lowering *l) {
   output(l, 0, ir_concat(g, rows, ir_rank(x), 0));
 }
 
+// Input 0, flattened if there is no `axis`.
+static Node *input_along(Lowering *l, const OnnxAttr *axis, int *out_axis) {
+  Node *x = input(l, 0);
+  *out_axis = axis ? ir_axis(l->g, axis->ints[0], ir_rank(x)) : 0;
+  return axis ? x : ir_flatten(l->g, x, 0, ir_rank(x));
+}
+
+static void lower_compress(Lowering *l) {
+  const OnnxAttr *attr = attr_find(l, "axis", ATTR_INT);
+  claim(l);
+  Graph *g = l->g;
+  int axis;
+  Node *x = input_along(l, attr, &axis);
+  Node *mask = ir_flatten(g, input(l, 1), 0, ir_rank(input(l, 1)));
+  mask = ir_slice(g, mask, 0, sym_int(g, 0), sym_min(g, ir_size(g, mask), ir_dim(g, x, axis)), 1);
+  output(l, 0, ir_gather(g, x, true_positions(l, mask), axis));
+}
+
+// ---- Unique
+
+// An integer that sorts as the element does. Both zeros are one value, and so are all NaNs, last.
+static int64_t sort_key(const HostTensor *x, int64_t index) {
+  Scalar scalar = scalar_load(x->data, x->dtype, index);
+  if (x->dtype == U64) return scalar ^ INT64_MIN;
+  if (!dtype_is_float(x->dtype)) return scalar;
+  if (isnan(scalar_as_double(scalar))) return INT64_MAX;
+  return scalar < 0 ? INT64_MIN - scalar : scalar;
+}
+
+typedef struct {
+  const int64_t *keys;
+  int32_t width, place;
+} Row;
+
+static int compare_keys(const Row *a, const Row *b) {
+  for (int i = 0; i < a->width; i++)
+    if (a->keys[i] != b->keys[i]) return a->keys[i] < b->keys[i] ? -1 : 1;
+  return 0;
+}
+
+static int compare_rows(const void *a, const void *b) {
+  int order = compare_keys(a, b);
+  return order ? order : ((const Row *)a)->place - ((const Row *)b)->place;
+}
+
+enum { FIRST_PLACES, INVERSE, COUNTS, UNIQUE_RESULTS };
+
+// `rows` are sorted. `numbers` is room for one number for each of them.
+static Status number_groups(const Row *rows, int64_t count, bool sorted, int64_t *numbers,
+                            HostTensor *outputs) {
+  TRY(host_tensor_create(I64, 1, &count, &outputs[INVERSE]));
+  int64_t *inverse = outputs[INVERSE].data, groups = 0;
+  for (int64_t i = 0; i < count; i++) {
+    if (!i || compare_keys(&rows[i - 1], &rows[i])) numbers[groups++] = -1;
+    inverse[rows[i].place] = groups - 1;
+  }
+  TRY(host_tensor_create(I64, 1, &groups, &outputs[FIRST_PLACES]));
+  TRY(host_tensor_create(I64, 1, &groups, &outputs[COUNTS]));
+  int64_t *first_places = outputs[FIRST_PLACES].data, *counts = outputs[COUNTS].data, met = 0;
+  for (int64_t place = 0; place < count; place++) {
+    int64_t *number = &numbers[inverse[place]];
+    if (*number < 0) {
+      *number = sorted ? inverse[place] : met++;
+      first_places[*number] = place;
+    }
+    inverse[place] = *number;
+    counts[*number]++;
+  }
+  return OK;
+}
+
+static Status find_unique_rows(const void *sorted, const HostTensor *x, HostTensor *outputs) {
+  int64_t count = x->dims[0], width = x->dims[1];
+  int64_t *keys = calloc(count * (width + 1) + 1, sizeof *keys);
+  Row *rows = calloc(count + 1, sizeof *rows);
+  Status status = keys && rows ? OK : out_of_memory();
+  if (keys && rows) {
+    for (int64_t i = 0; i < count * width; i++) keys[i] = sort_key(x, i);
+    for (int32_t i = 0; i < count; i++) rows[i] = (Row){keys + i * width, (int32_t)width, i};
+    qsort(rows, count, sizeof *rows, compare_rows);
+    status = number_groups(rows, count, *(const bool *)sorted, keys + count * width, outputs);
+  }
+  free(keys);
+  free(rows);
+  return status;
+}
+
+static void lower_unique(Lowering *l) {
+  const OnnxAttr *attr = attr_find(l, "axis", ATTR_INT);
+  bool sorted = attr_int(l, "sorted", 1);
+  claim(l);
+  Graph *g = l->g;
+  int axis;
+  Node *x = input_along(l, attr, &axis), *results[UNIQUE_RESULTS];
+  Node *rows = ir_flatten(g, ir_move_axis(g, x, axis, 0), 1, ir_rank(x));
+  HostCall call = {find_unique_rows, arena_copy(g->arena, &sorted, sizeof sorted), 1,
+                   UNIQUE_RESULTS};
+  run_on_host(l, call, &rows, results);
+  output(l, 0, ir_gather(g, x, results[FIRST_PLACES], axis));
+  for (int i = 0; i < UNIQUE_RESULTS; i++) output(l, 1 + i, results[i]);
+}
+
 const OnnxOp search_ops[] = {
     {"", "NonZero", 9, OPSET_REVIEWED, 1, lower_non_zero},
+    {"", "Compress", 9, OPSET_REVIEWED, 2, lower_compress},
+    {"", "Unique", 11, OPSET_REVIEWED, 1, lower_unique},
     {0},
 };
