@@ -215,7 +215,7 @@ def test_packed_sequences_match_padded_ones(random, projects):
 def test_rotary_embeddings(random, interleaved):
     partial = {"interleaved": interleaved, "num_heads": HEADS, "rotary_embedding_dim": 4}
     nodes = [
-        ms("RotaryEmbedding", "x positions cos sin", "whole", interleaved=interleaved),
+        ms("RotaryEmbedding", "x positions cos sin", "whole", interleaved=interleaved, scale=2.0),
         ms("RotaryEmbedding", "heads first half half", "offset", **partial),
         ms(
             "MRotaryEmbedding",
@@ -344,3 +344,51 @@ def test_bad_lengths_are_errors(random, last, total, message):
     ours = harness.session(harness.model(nodes, [feed], "y nk nv", tables(random, 4 if last == 4 else 16, 8)))
     with pytest.raises(Exception, match=f"GroupQueryAttention.*{message}"):
         ours.run(None, feed)
+
+
+def test_a_cache_bound_as_both_past_and_present(random):
+    steps = [(3, [3, 2]), (1, [4, 3]), (1, [5, 4])]
+    feeds = [decoder_feed(random, new, 8, lengths) for new, lengths in steps]
+    proto = harness.model([decoder("cos sin", do_rotary=1)], feeds, "y nk nv", tables(random, 8, 8))
+    ours, theirs = harness.session(proto), harness.reference(proto)
+    caches = {name: np.full((2, 2, 8, 16), np.nan, F32) for name in ("pk", "pv")}
+    wanted = [None, *(np.zeros_like(cache) for cache in caches.values())]
+    for feed in feeds:
+        arrays = {name: np.asarray(value) for name, value in {**feed, **caches}.items()}
+        wanted = theirs.run(None, {**arrays, "pk": wanted[1], "pv": wanted[2]})
+        binding = ours.io_binding()
+        for name, array in arrays.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("y")
+        for name, cache in zip(("nk", "nv"), caches.values(), strict=True):
+            binding.bind_output(name, "cpu", 0, F32, cache.shape, cache.ctypes.data)
+        ours.run_with_iobinding(binding)
+        harness.assert_close(binding.copy_outputs_to_cpu()[0][:, :2], wanted[0][:, :2])
+        harness.assert_close(caches["pk"], wanted[1])
+
+
+@pytest.mark.parametrize(
+    "attributes", [{"sliding_window_cache": 1, "local_window_size": 4}, {"k_quant_type": "PER_TENSOR"}]
+)
+def test_forms_that_are_not_implemented_are_declined(random, attributes):
+    proto = harness.model([decoder(**attributes)], [decoder_feed(random, 1, 4, [3])], "y nk nv")
+    with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled"):
+        harness.session(proto)
+
+
+@pytest.mark.parametrize("trial", range(6))
+def test_random_attention(random, trial):
+    key_heads, group, size, value_size = (int(each) for each in random.integers(1, [4, 4, 20, 20]))
+    attributes = {"q_num_heads": key_heads * group, "kv_num_heads": key_heads, "is_causal": trial % 2}
+    attributes |= {"softcap": float(random.choice([0, 3])), "scale": random.uniform(0.1, 1)}
+
+    def feed(batch, queries, keys):
+        return {
+            "q": normal(random, batch, queries, key_heads * group * size),
+            "k": normal(random, batch, keys, key_heads * size),
+            "v": normal(random, batch, keys, key_heads * value_size),
+            "mask": random.random((queries, keys)) < 0.6,
+        }
+
+    feeds = [feed(*random.integers(1, [4, 40, 40])) for _ in range(2)]
+    check([node("Attention", "q k v mask", "y", **attributes)], feeds, opset=23)

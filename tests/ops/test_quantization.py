@@ -279,3 +279,21 @@ def test_operands_that_do_not_fit(bad, constants, message):
     feeds = [{"x": np.ones((2, 4), U8)}, {"x": np.ones(1, U8)}]
     with pytest.raises(Exception, match=message):
         harness.session(harness.model([bad], feeds, "y", constants)).run(None, feeds[0])
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_random_integer_convolutions(random, axes, groups):
+    taps, strides, dilations = random.integers(1, [[4], [4], [3]], (3, axes)).tolist()
+    pads = random.integers(0, 3, 2 * axes).tolist()
+    channels, filters = random.integers(1, [70, 5])
+    constants = {"w": draw(random, U8, groups * filters, channels, *taps), "w0": draw(random, U8)}
+    feeds = [
+        {
+            "x": draw(random, U8, batch, groups * channels, *random.integers(5, 9, axes)),
+            "x0": draw(random, U8),
+        }
+        for batch in (1, 2)
+    ]
+    attributes = {"group": groups, "strides": strides, "dilations": dilations, "pads": pads}
+    check([node("ConvInteger", "x w x0 w0", "y", **attributes)], feeds, "y", constants)

@@ -116,7 +116,11 @@ static void locate_tokens(Lowering *l, Decoder *d) {
                                "the past length that seqlens_k implies is not in the cache");
 }
 
-// Padding takes position 0, so that the tables need cover only real tokens.
+static Node *clamp_below(Graph *g, Node *x, Sym *limit) {
+  return ir_binary(g, OP_MIN, ir_with(g, OP_MAX, x, 0), ir_sym(g, I64, sym_plus(g, limit, -1)));
+}
+
+// The positions of padding are clamped, so that the tables need cover only real tokens.
 static void rotate(Lowering *l, Decoder *d) {
   Graph *g = l->g;
   Node *positions = ir_add(g, d->first, ir_iota(g, I64, ir_dim(g, d->a.query, 1)));
@@ -127,7 +131,8 @@ static void rotate(Lowering *l, Decoder *d) {
   } else if (given) {
     positions = given;
   }
-  positions = ir_select(g, is_real, positions, ir_int(g, I64, 0));
+  positions =
+      ir_select(g, is_real, positions, clamp_below(g, positions, ir_dim(g, input(l, COSINES), 0)));
   Node *cosines = rotary_rows(g, input(l, COSINES), positions);
   Node *sines = rotary_rows(g, input(l, SINES), positions);
   d->a.query = rotate_heads(g, d->a.query, cosines, sines, d->interleaved);
@@ -152,8 +157,7 @@ static Node *update_cache(Graph *g, const Decoder *d, Node **heads, Node *past) 
   Node *row = ir_sub(g, ir_iota(g, I64, shape.dim[2]), appends ? d->first : d->lengths);
   Node *row_of_head = ir_unsqueeze(g, ir_unsqueeze(g, row, 1), 3);
   if (appends) {
-    Node *clamped =
-        ir_binary(g, OP_MIN, ir_with(g, OP_MAX, row, 0), ir_sym(g, I64, sym_plus(g, count, -1)));
+    Node *clamped = clamp_below(g, row, count);
     Node *starts = ir_mul(g, ir_iota_along(g, I64, shape.dim[0], 0, 2), ir_sym(g, I64, count));
     Node *moved = ir_gather(g, ir_flatten(g, *heads, 0, 2), ir_add(g, starts, clamped), 0);
     present = ir_select(g, ir_binary(g, OP_LT, row_of_head, ir_sym(g, I64, count)),

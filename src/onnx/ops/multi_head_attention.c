@@ -14,18 +14,21 @@ typedef struct {
   int64_t heads;
   Ints widths;       // of queries, keys and values; none if they are equal
   double mask_fill;  // added to the scores that a padding mask hides
-  bool causal;
-  int64_t rotary_channels;  // 0 for whole heads, or -1 without rotation
+  bool causal, rotates;
+  int64_t rotary_channels;  // 0 for whole heads
 } Layer;
 
-static Layer layer_attributes(Lowering *l) {
+// The attributes that only some of the operators have.
+enum { HAS_WIDTHS = 1, HAS_CAUSAL = 2, HAS_ROTARY = 4 };
+
+static Layer layer_attributes(Lowering *l, int has) {
   Layer layer = {.a.scale = attr_float(l, "scale", 0),
                  .heads = attr_int(l, "num_heads", 0),
-                 .widths = attr_ints(l, "qkv_hidden_sizes"),
                  .mask_fill = attr_float(l, "mask_filter_value", -10000),
-                 .causal = attr_int(l, "unidirectional", 0),
-                 .rotary_channels = attr_int(l, "rotary_embedding_dim", 0)};
-  if (!attr_int(l, "do_rotary", 0)) layer.rotary_channels = -1;
+                 .causal = (has & HAS_CAUSAL) && attr_int(l, "unidirectional", 0),
+                 .rotates = (has & HAS_ROTARY) && attr_int(l, "do_rotary", 0)};
+  if (has & HAS_ROTARY) layer.rotary_channels = attr_int(l, "rotary_embedding_dim", 0);
+  if (has & HAS_WIDTHS) layer.widths = attr_ints(l, "qkv_hidden_sizes");
   if (layer.widths.count && layer.widths.count != 3)
     decline(l, "qkv_hidden_sizes has %d entries", layer.widths.count);
   return layer;
@@ -170,7 +173,7 @@ static void output_self_attention(Lowering *l, Layer *layer, Node *mask, Node *b
                                   Node *length) {
   Graph *g = l->g;
   Sym *past = past_length(l, cache, length);
-  if (layer->rotary_channels >= 0) rotate_by_position(g, layer, past);
+  if (layer->rotates) rotate_by_position(g, layer, past);
   Node **parts[] = {&layer->a.key, &layer->a.value}, *present[2];
   for (int i = 0; i < 2; i++) {
     Node *own = cache ? ir_flatten(g, ir_part(g, cache, 0, i, 1), 0, 2) : NULL;
@@ -181,7 +184,7 @@ static void output_self_attention(Lowering *l, Layer *layer, Node *mask, Node *b
 }
 
 static void lower_attention(Lowering *l) {
-  Layer layer = layer_attributes(l);
+  Layer layer = layer_attributes(l, HAS_WIDTHS | HAS_CAUSAL | HAS_ROTARY);
   bool shared = attr_int(l, "past_present_share_buffer", 0) && has_input(l, 4);
   claim(l);
   project(l, &layer, 3);
@@ -190,7 +193,7 @@ static void lower_attention(Lowering *l) {
 }
 
 static void lower_quantized_attention(Lowering *l) {
-  Layer layer = layer_attributes(l);
+  Layer layer = layer_attributes(l, HAS_CAUSAL | HAS_ROTARY);
   if (attr_int(l, "past_present_share_buffer", 0))
     decline(l, "it shares its cache, but has no input for the past length");
   claim(l);
@@ -220,7 +223,7 @@ static void take_heads(Lowering *l, Layer *layer) {
 }
 
 static void lower_multi_head_attention(Lowering *l) {
-  Layer layer = layer_attributes(l);
+  Layer layer = layer_attributes(l, HAS_CAUSAL);
   if (has_input(l, 6) != has_input(l, 7)) decline(l, "it has only one of past_key and past_value");
   claim(l);
   Graph *g = l->g;
@@ -263,14 +266,14 @@ static void output_packed_attention(Lowering *l, Attending a, int first) {
 }
 
 static void lower_packed_attention(Lowering *l) {
-  Layer layer = layer_attributes(l);
+  Layer layer = layer_attributes(l, HAS_WIDTHS);
   claim(l);
   project(l, &layer, 2);
   output_packed_attention(l, layer.a, 3);
 }
 
 static void lower_packed_multi_head_attention(Lowering *l) {
-  Layer layer = layer_attributes(l);
+  Layer layer = layer_attributes(l, 0);
   claim(l);
   if (has_input(l, 1)) {
     split_three(l, &layer, 2);
