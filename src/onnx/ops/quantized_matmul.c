@@ -1,4 +1,5 @@
 // Matrix products of quantized bytes. Their sums are exact; scales apply to those in float32.
+#include "onnx/attending.h"
 #include "onnx/quantization.h"
 #include "onnx/registry.h"
 
@@ -41,11 +42,7 @@ static void lower_qlinear_matmul(Lowering *l) {
 }
 
 static Node *matrix(Lowering *l, int index, bool transposed) {
-  Node *x = input(l, index);
-  if (ir_rank(x) != 2)
-    ir_fail(l->g, "input %d has shape %s, not that of a matrix", index,
-            shape_text(l->g, &x->shape));
-  return ir_move_axis(l->g, x, 0, transposed);
+  return ir_move_axis(l->g, require_rank(l->g, input(l, index), 2, "a factor"), 0, transposed);
 }
 
 static void lower_qgemm(Lowering *l) {
