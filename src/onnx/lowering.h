@@ -19,12 +19,22 @@ enum { OPSET_REVIEWED = 28 };
 
 typedef enum { VALUE_NONE, VALUE_TENSOR, VALUE_SEQUENCE } ValueKind;
 
+// The tensors of a sequence that an earlier segment has left in a slot. Each enters this segment
+// only if it is asked for, so one plan serves every length. See sequences.h.
+typedef struct HeldSequence {
+  int slot;
+  Sym *length;
+  Node *(*enter)(void *context, int slot, Sym *position);
+  void *context;
+} HeldSequence;
+
 // An ONNX value while it is traced. An optional is its content, or VALUE_NONE. A tensor of a
 // storage type has the type's carrier in the IR, with one element for each of its own.
 typedef struct Value {
   ValueKind kind;
   int count;  // 1 for a tensor
   Node **items;
+  const HeldSequence *held;  // if set, its tensors come before `items`
 } Value;
 
 Value tensor_value(Graph *g, Node *node);

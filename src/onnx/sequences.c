@@ -6,10 +6,19 @@ Value sequence_input(Lowering *l, int index) {
   return value;
 }
 
-Sym *sequence_length(Graph *g, Value sequence) { return sym_int(g, sequence.count); }
+static Sym *held_length(Graph *g, Value sequence) {
+  return sequence.held ? sequence.held->length : sym_int(g, 0);
+}
+
+Sym *sequence_length(Graph *g, Value sequence) {
+  return sym_plus(g, held_length(g, sequence), sequence.count);
+}
 
 Node *sequence_at(Graph *g, Value sequence, Sym *position) {
-  return sequence.items[guard_value(g, position)];
+  const HeldSequence *held = sequence.held;
+  if (held && guard_less(g, position, held->length))
+    return held->enter(held->context, held->slot, position);
+  return sequence.items[guard_value(g, sym_sub(g, position, held_length(g, sequence)))];
 }
 
 Value sequence_append(Graph *g, Value sequence, Node *tensor) {
@@ -21,6 +30,8 @@ Value sequence_append(Graph *g, Value sequence, Node *tensor) {
 }
 
 Value sequence_open(Graph *g, Value sequence) {
-  (void)g;
-  return sequence;
+  int count = (int)guard_value(g, held_length(g, sequence)) + sequence.count;
+  Node **items = NEW(g->arena, Node *, count);
+  for (int i = 0; i < count; i++) items[i] = sequence_at(g, sequence, sym_int(g, i));
+  return (Value){VALUE_SEQUENCE, count, items};
 }

@@ -8,9 +8,10 @@ Status frame_create(Backend *backend, int slot_count, Frame **out_frame) {
   if (!frame) return out_of_memory();
   frame->device.methods = backend->methods;
   frame->slots = calloc(slot_count, sizeof *frame->slots);
+  frame->fresh = calloc(slot_count, sizeof *frame->fresh);
   frame->filled = calloc(slot_count, sizeof *frame->filled);
   frame->is_filled = calloc(slot_count, sizeof *frame->is_filled);
-  Status status = frame->slots && frame->filled && frame->is_filled
+  Status status = frame->slots && frame->fresh && frame->filled && frame->is_filled
                       ? backend->methods->frame_create(backend, &frame->device.frame)
                       : out_of_memory();
   if (status) frame_destroy(frame);
@@ -22,6 +23,7 @@ void frame_destroy(Frame *frame) {
   if (frame->device.frame) frame->device.methods->frame_destroy(frame->device.frame);
   bindings_deinit(&frame->bindings);
   free(frame->slots);
+  free(frame->fresh);
   free(frame->filled);
   free(frame->is_filled);
   free(frame->memories);
@@ -53,9 +55,9 @@ static Status reserve(Frame *frame, int count) {
   return frame->capacity ? OK : out_of_memory();
 }
 
-static Tensor *input_tensor(const Frame *frame, const Plan *plan, int index) {
+static Tensor *input_tensor(Frame *frame, const Plan *plan, int index) {
   const PlanTensor *input = &plan->tensors.items[index];
-  return frame->slots[input->slot].items[input->item];
+  return frame->slots[input->slot].items[sym_eval(input->item, &frame->bindings)];
 }
 
 static Status create_result(Frame *frame, const Plan *plan, const PlanResult *result,
@@ -94,18 +96,34 @@ static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *i
                                     &(Call){&frame->bindings, args, results});
 }
 
+static bool grows_in_place(const PlanSlot *output) {
+  return output->stack || (output->held && output->held->slot == output->slot);
+}
+
+// Sets what the other outputs start from, before any slot changes.
+static Status copy_held_sequences(Frame *frame, const Plan *plan) {
+  for (int n = 0; n < plan->outputs.count; n++) {
+    const PlanSlot *output = &plan->outputs.items[n];
+    frame->fresh[n].kind = output->kind;
+    if (!output->held || grows_in_place(output)) continue;
+    const Slot *source = &frame->slots[output->held->slot];
+    for (int i = 0; i < source->count; i++) TRY(slot_push(&frame->fresh[n], source->items[i]));
+  }
+  return OK;
+}
+
 static Status update_slots(Frame *frame, const Plan *plan) {
+  TRY(copy_held_sequences(frame, plan));
   FOR_EACH (slot, plan->finished) slot_clear(&frame->device, &frame->slots[*slot]);
-  FOR_EACH (output, plan->outputs) {
+  for (int n = 0; n < plan->outputs.count; n++) {
+    const PlanSlot *output = &plan->outputs.items[n];
     Slot *slot = frame_slot(frame, output->slot);
-    if (output->stack) {
-      TRY(annotate(slot_append(&frame->device, slot, frame->results[output->results[0]]), "%s",
-                   output->stack));
-      continue;
+    if (!grows_in_place(output)) slot_move(&frame->device, slot, &frame->fresh[n]);
+    for (int i = 0; i < output->count; i++) {
+      Tensor *result = frame->results[output->results[i]];
+      TRY(output->stack ? annotate(slot_append(&frame->device, slot, result), "%s", output->stack)
+                        : slot_push(slot, result));
     }
-    TRY(slot_reset(&frame->device, slot, output->kind, output->count));
-    for (int i = 0; i < output->count; i++)
-      (slot->items[i] = frame->results[output->results[i]])->references++;
   }
   return OK;
 }
@@ -113,9 +131,9 @@ static Status update_slots(Frame *frame, const Plan *plan) {
 // Takes over the data of `made`.
 static Status adopt(Frame *frame, int slot_number, HostTensor *made) {
   Slot *slot = frame_slot(frame, slot_number);
-  TRY(slot_reset(&frame->device, slot, VALUE_TENSOR, 1));
-  TRY(tensor_create(made->dtype, made->rank, made->dims, &slot->single));
-  Tensor *tensor = slot->single;
+  slot_reset(&frame->device, slot, VALUE_TENSOR);
+  Tensor *tensor;
+  TRY(slot_create_tensor(slot, made->dtype, made->rank, made->dims, &tensor));
   for (int i = 0; i < made->rank; i++) tensor->hints.dims[i] = UINT32_MAX;
   tensor->memory.data = made->data;
   tensor->capacity = tensor->memory.bytes + 1;
@@ -144,6 +162,8 @@ Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const Pr
   TRY(reserve(frame, plan->arg_tensors.count + plan->results.count));
   Status status = compute_results(frame, plan, io);
   if (!status) status = update_slots(frame, plan);
+  for (int i = 0; status && i < plan->outputs.count; i++)
+    slot_clear(&frame->device, &frame->fresh[i]);
   for (int i = 0; i < plan->results.count; i++) {
     tensor_release(&frame->device, frame->results[i]);
     frame->results[i] = NULL;

@@ -8,6 +8,7 @@ typedef struct Frame {
   Device device;
   Bindings bindings;
   Slot *slots;
+  Slot *fresh;  // the outputs of a plan, while they are put together
   int *filled;  // the slots that this run has set, each once
   bool *is_filled;
   int filled_count;

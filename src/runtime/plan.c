@@ -212,10 +212,17 @@ static bool bind_tensor(const PlanTensor *expected, const Tensor *tensor, Bindin
 }
 
 bool plan_bind(const Plan *plan, const Slot *slots, Bindings *bindings) {
-  FOR_EACH (input, plan->inputs)
-    if (slots[input->slot].kind != input->kind || slots[input->slot].count != input->count)
+  FOR_EACH (input, plan->inputs) {
+    const Slot *slot = &slots[input->slot];
+    if (slot->kind != input->kind ||
+        (input->held && !bind(input->held->length, slot->count, true, bindings)))
       return false;
-  FOR_EACH (tensor, plan->tensors)
-    if (!bind_tensor(tensor, slots[tensor->slot].items[tensor->item], bindings)) return false;
+  }
+  FOR_EACH (tensor, plan->tensors) {
+    const Slot *slot = &slots[tensor->slot];
+    int64_t item = sym_eval(tensor->item, bindings);
+    if (item < 0 || item >= slot->count || !bind_tensor(tensor, slot->items[item], bindings))
+      return false;
+  }
   return true;
 }

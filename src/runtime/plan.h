@@ -14,7 +14,8 @@ typedef struct Point {
 
 // A tensor that the segment finds in a slot. Each Sym here is a constant or one variable.
 typedef struct PlanTensor {
-  int slot, item;
+  int slot;
+  Sym *item;  // its place there, from the variables that are bound before it
   DType dtype;
   Shape shape;
   uint32_t binds;  // the axes that set their variable; the others must equal theirs
@@ -28,6 +29,9 @@ typedef struct PlanSlot {
   int count;
   int *results;       // where the segment sets the slot: which results go there
   const char *stack;  // not NULL: the result is appended, for the loop with this label
+  // Of a sequence. Where the segment finds it, this binds the length. Where the
+  // segment sets it, the results follow the tensors that this slot held at the start.
+  const HeldSequence *held;
 } PlanSlot;
 
 typedef enum { FROM_DEVICE, FROM_HOST, FROM_INPUT } ResultSource;

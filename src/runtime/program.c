@@ -116,20 +116,11 @@ typedef struct {
 
 static Status add_input_tensor(void *context, const HostTensor *given) {
   const InputSink *sink = context;
-  Slot *slot = sink->slot;
-  if (!slot->count) slot->items = &slot->single;
-  if (slot->count && !(slot->count & (slot->count - 1))) {  // full at each power of two
-    Tensor **items = (Tensor **)calloc(2 * (size_t)slot->count, sizeof(Tensor *));
-    if (!items) return out_of_memory();
-    memcpy((void *)items, (void *)slot->items, slot->count * sizeof(Tensor *));
-    if (slot->count > 1) free((void *)slot->items);
-    slot->items = items;
-  }
-  Tensor **tensor = &slot->items[slot->count++];
+  Tensor *tensor;
   DType dtype = dtype_bits(given->dtype) < 8 ? given->dtype : dtype_carrier(given->dtype);
-  TRY(tensor_create(dtype, given->rank, given->dims, tensor));
-  (*tensor)->hints = *sink->hints;
-  (*tensor)->memory.data = given->data;
+  TRY(slot_create_tensor(sink->slot, dtype, given->rank, given->dims, &tensor));
+  tensor->hints = *sink->hints;
+  tensor->memory.data = given->data;
   return OK;
 }
 

@@ -41,21 +41,49 @@ void slot_clear(const Device *device, Slot *slot) {
   *slot = (Slot){0};
 }
 
-Status slot_reset(const Device *device, Slot *slot, ValueKind kind, int count) {
+void slot_reset(const Device *device, Slot *slot, ValueKind kind) {
   slot_clear(device, slot);
-  slot->items = count > 1 ? (Tensor **)calloc(count, sizeof(Tensor *)) : &slot->single;
-  if (!slot->items) return out_of_memory();
   slot->kind = kind;
-  slot->count = count;
+}
+
+Status slot_push(Slot *slot, Tensor *tensor) {
+  if (!slot->count) slot->items = &slot->single;
+  if (slot->count && !(slot->count & (slot->count - 1))) {  // full at each power of two
+    Tensor **items = (Tensor **)calloc(2 * (size_t)slot->count, sizeof(Tensor *));
+    if (!items) return out_of_memory();
+    memcpy((void *)items, (void *)slot->items, slot->count * sizeof(Tensor *));
+    if (slot->count > 1) free((void *)slot->items);
+    slot->items = items;
+  }
+  (slot->items[slot->count++] = tensor)->references++;
   return OK;
+}
+
+Status slot_create_tensor(Slot *slot, DType dtype, int rank, const int64_t *dims,
+                          Tensor **out_tensor) {
+  TRY(tensor_create(dtype, rank, dims, out_tensor));
+  Status status = slot_push(slot, *out_tensor);
+  if (status) {
+    free(*out_tensor);
+    return status;
+  }
+  (*out_tensor)->references--;
+  return OK;
+}
+
+void slot_move(const Device *device, Slot *to, Slot *from) {
+  slot_clear(device, to);
+  *to = *from;
+  if (to->count == 1) to->items = &to->single;
+  *from = (Slot){0};
 }
 
 static Status start_stack(const Device *device, Slot *slot, const Tensor *row) {
   int64_t dims[MAX_RANK] = {0};
   memcpy(dims + 1, row->dims, row->rank * sizeof *dims);
-  TRY(slot_reset(device, slot, VALUE_TENSOR, 1));
-  TRY(tensor_create(row->dtype, row->rank + 1, dims, &slot->single));
-  Tensor *stack = slot->single;
+  slot_reset(device, slot, VALUE_TENSOR);
+  Tensor *stack;
+  TRY(slot_create_tensor(slot, row->dtype, row->rank + 1, dims, &stack));
   stack->memory.on_device = true;
   stack->hints.dims[0] = 1;
   memcpy(stack->hints.dims + 1, row->hints.dims, row->rank * sizeof *row->hints.dims);

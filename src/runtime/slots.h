@@ -40,9 +40,13 @@ MUST_USE Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor
 MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);
 void tensor_release(const Device *device, Tensor *tensor);  // accepts NULL
 
-// Empties the slot, and makes room for `count` tensors, whose references the caller then hands
-// over.
-MUST_USE Status slot_reset(const Device *device, Slot *slot, ValueKind kind, int count);
+void slot_reset(const Device *device, Slot *slot, ValueKind kind);  // with no tensors
 void slot_clear(const Device *device, Slot *slot);
+// Adds a reference to `tensor` at the end of the slot.
+MUST_USE Status slot_push(Slot *slot, Tensor *tensor);
+// The same with a new tensor, which has no memory yet.
+MUST_USE Status slot_create_tensor(Slot *slot, DType dtype, int rank, const int64_t *dims,
+                                   Tensor **out_tensor);
+void slot_move(const Device *device, Slot *to, Slot *from);  // leaves `from` empty
 // Appends `row` to the tensor in the slot, along a new leading axis.
 MUST_USE Status slot_append(const Device *device, Slot *slot, const Tensor *row);

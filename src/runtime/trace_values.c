@@ -5,7 +5,7 @@
 // ---- Inputs
 
 static const Tensor *tensor_of(const Tracer *t, const PlanTensor *input) {
-  return t->slots[input->slot].items[input->item];
+  return t->slots[input->slot].items[input->item->value];
 }
 
 static void describe_sizes(Tracer *t, const Tensor *tensor, PlanTensor *input) {
@@ -55,9 +55,10 @@ static Node *arg_to_host(void *context, Node *arg, bool commit) {
   return commit ? read_elements(t, input, 0) : arg;
 }
 
-static Node *enter_tensor(Tracer *t, int slot, int item) {
+static Node *enter_tensor(void *context, int slot, Sym *item) {
+  Tracer *t = context;
   Graph *g = t->g;
-  const Tensor *tensor = t->slots[slot].items[item];
+  const Tensor *tensor = t->slots[slot].items[item->value];
   int index = t->plan->tensors.count;
   VEC_PUSH(g->arena, t->plan->tensors, {.slot = slot, .item = item, .dtype = tensor->dtype});
   PlanTensor *input = &t->plan->tensors.items[index];
@@ -82,10 +83,15 @@ static Binding *new_binding(Tracer *t, int slot, Binding binding) {
 
 Value slot_value(Tracer *t, int slot) {
   if (t->bindings[slot]) return t->bindings[slot]->value;
-  const Slot *held = &t->slots[slot];
-  VEC_PUSH(t->g->arena, t->plan->inputs, {.slot = slot, .kind = held->kind, .count = held->count});
-  Value value = {held->kind, held->count, NEW(t->g->arena, Node *, held->count)};
-  for (int i = 0; i < held->count; i++) value.items[i] = enter_tensor(t, slot, i);
+  Graph *g = t->g;
+  Value value = {t->slots[slot].kind};
+  if (value.kind == VALUE_TENSOR) value = tensor_value(g, enter_tensor(t, slot, sym_int(g, 0)));
+  if (value.kind == VALUE_SEQUENCE) {
+    HeldSequence held = {slot, sym_variable(g, t->slots[slot].count, 0, INT32_MAX), enter_tensor,
+                         t};
+    value.held = arena_copy(g->arena, &held, sizeof held);
+  }
+  VEC_PUSH(g->arena, t->plan->inputs, {.slot = slot, .kind = value.kind, .held = value.held});
   return new_binding(t, slot, (Binding){.value = value})->value;
 }
 
@@ -168,8 +174,12 @@ static int shared_result(Tracer *t, const Binding *binding, int item) {
 
 static void leave_slot(Tracer *t, int slot) {
   const Binding *binding = t->bindings[slot];
-  PlanSlot output = {slot, binding->value.kind, binding->value.count,
-                     NEW(t->g->arena, int, binding->value.count), binding->stack};
+  PlanSlot output = {slot,
+                     binding->value.kind,
+                     binding->value.count,
+                     NEW(t->g->arena, int, binding->value.count),
+                     binding->stack,
+                     binding->value.held};
   for (int i = 0; i < output.count; i++) output.results[i] = shared_result(t, binding, i);
   VEC_PUSH(t->g->arena, t->plan->outputs, output);
 }

@@ -2,7 +2,21 @@
 
 import numpy as np
 import pytest
-from harness import F32, I64, check, graph, ints, model, node, normal, partitions, reference, session, tensor
+from harness import (
+    F32,
+    I64,
+    Counting,
+    check,
+    graph,
+    ints,
+    model,
+    node,
+    normal,
+    partitions,
+    reference,
+    session,
+    tensor,
+)
 
 from onnx import TensorProto, helper
 
@@ -105,6 +119,12 @@ def growing_loop():
 
 def test_sequences_through_a_loop(random):
     check(growing_loop(), [{"x": normal(random, n, 2)} for n in (4, 1, 7)], "y z")
+
+
+def test_a_long_sequence_needs_no_plan_for_each_trip(random):
+    counting = Counting()
+    check(growing_loop(), [{"x": normal(random, 1000, 2)}], "y z")
+    assert counting.lowerings <= 4
 
 
 def test_sequences_and_optionals_through_a_branch(random):
