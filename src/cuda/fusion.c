@@ -11,6 +11,10 @@ enum { MOST_NODES = 160, MOST_DEPTH = 96 };
 // The most work that is done again rather than stored, by how often an element is needed.
 enum { COST_SLOW_OP = 64, MOST_COST_REPEATED = 40, MOST_COST_OFTEN = 2 };
 
+// Arithmetic on single numbers, such as a quantizer's scale, is done again by each of its users up
+// to this many nodes, which costs less than a launch.
+enum { MOST_SCALAR_NODES = 32 };
+
 typedef enum { ONCE, REPEATED, OFTEN } Repetition;
 
 // How the users that have been placed so far reach a node.
@@ -25,7 +29,7 @@ typedef struct {
 typedef struct {
   Scheduler *s;
   Demand *demands;
-  int *costs, *weights;
+  int *costs, *weights, *scalar_nodes;
   bool *reads_memory;
   int next_index;
 } Placer;
@@ -69,6 +73,13 @@ static void estimate_cost(Placer *p, const Node *node) {
     p->reads_memory[node->id] |= p->reads_memory[node->in[i]->id];
   }
   p->costs[node->id] = (int)min64(cost, COST_SLOW_OP);
+  int64_t nodes = sym_is(ir_size(p->s->g, node), 1) ? 0 : MOST_SCALAR_NODES + 1;
+  for (int i = 0; op_info[node->op].class == CLASS_MAP && i < node->count; i++) {
+    const Node *operand = node->in[i];
+    while (operand->op == OP_RESHAPE) operand = operand->in[0];
+    nodes += !i + p->scalar_nodes[operand->id];
+  }
+  p->scalar_nodes[node->id] = (int)min64(nodes, MOST_SCALAR_NODES + 1);
 }
 
 static void reach(Placer *p, const Node *operand, Demand from) {
@@ -121,6 +132,8 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
   if (p->weights[demand->root->id] + weight(node) > MOST_NODES) return false;
   int cost = p->costs[node->id];
   if (is_expression(node)) {
+    if (op_info[node->op].class == CLASS_MAP && p->scalar_nodes[node->id] <= MOST_SCALAR_NODES)
+      return true;
     if (!p->reads_memory[node->id] && cost <= MOST_COST_REPEATED) return true;
     return !demand->shared &&
            (demand->repetition == ONCE ||
@@ -153,12 +166,12 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order) {
   Arena *arena = s->g->arena;
   int count = s->placed = s->g->node_count;
   s->placements = NEW(arena, Placement, count);
-  Placer p = {s,
-              NEW(arena, Demand, count),
-              NEW(arena, int, count),
-              NEW(arena, int, count),
-              NEW(arena, bool, count),
-              0};
+  Placer p = {.s = s,
+              .demands = NEW(arena, Demand, count),
+              .costs = NEW(arena, int, count),
+              .weights = NEW(arena, int, count),
+              .scalar_nodes = NEW(arena, int, count),
+              .reads_memory = NEW(arena, bool, count)};
   FOR_EACH (node, order) estimate_cost(&p, *node);
   FOR_EACH (result, region->results) {
     force(&p, *result);
