@@ -175,9 +175,8 @@ def test_kokoro(load, random):
     proto = load("kokoro.onnx")
     readers = [each for each in proto.graph.node if "noise_convs" in each.name and each.op_type == "Conv"]
     (source,) = {each.input[0] for each in readers}
-    proto.graph.output.extend(
-        map(helper.make_empty_tensor_value_info, ["/encoder/F0_proj/Conv_output_0", source])
-    )
+    pitch = "/encoder/F0_proj/Conv_output_0"
+    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, [pitch, source]))
     original = harness.reference(proto)
     for each in readers:
         each.input[0] = "source"
@@ -186,8 +185,8 @@ def test_kokoro(load, random):
     for count in (4, 9, 6):
         feed = kokoro_feed(random, count)
         feed["source"] = original.run([source], feed)[0]
-        (sound, pitch, made), expected = pair.run(feed)
-        assert relative_error(pitch, expected[1]) < 1e-3
+        (sound, curve, made), expected = pair.run(feed)
+        assert relative_error(curve, expected[1]) < 1e-3
         assert relative_error(sound, expected[0]) < 1e-2
         magnitudes = slice(made.shape[1] // 2)  # the phases follow them
         assert relative_error(made[:, magnitudes], expected[2][:, magnitudes]) < 0.1

@@ -28,6 +28,7 @@ static const Word devices[] = {{"auto", DEVICE_AUTO},
                                {0}};
 static const Word precisions[] = {
     {"exact", PRECISION_EXACT}, {"tf32", PRECISION_TF32}, {"fp16", PRECISION_FP16}, {0}};
+static const Word kv_caches[] = {{"host", KV_CACHE_HOST}, {"mirror", KV_CACHE_MIRROR}, {0}};
 static const Word switches[] = {{"1", 1},   {"0", 0},   {"true", 1}, {"false", 0}, {"on", 1},
                                 {"off", 0}, {"yes", 1}, {"no", 0},   {0}};
 static const Word units[] = {{"", 1},
@@ -59,11 +60,22 @@ typedef struct {
   { #name, kind, offsetof(Options, name), words }
 
 static const Option known_options[] = {
-    OPTION(device, KIND_WORD, devices),         OPTION(device_id, KIND_NUMBER, NULL),
-    OPTION(precision, KIND_WORD, precisions),   OPTION(enable_compile, KIND_SWITCH, switches),
-    OPTION(cache_limit_bytes, KIND_SIZE, NULL), OPTION(memory_limit_bytes, KIND_SIZE, NULL),
-    OPTION(verbose, KIND_SWITCH, switches),     OPTION(claim_debug, KIND_SWITCH, switches),
+    OPTION(device, KIND_WORD, devices),
+    OPTION(device_id, KIND_NUMBER, NULL),
+    OPTION(precision, KIND_WORD, precisions),
+    OPTION(enable_compile, KIND_SWITCH, switches),
+    OPTION(cache_limit_bytes, KIND_SIZE, NULL),
+    OPTION(memory_limit_bytes, KIND_SIZE, NULL),
+    OPTION(verbose, KIND_SWITCH, switches),
+    OPTION(claim_debug, KIND_SWITCH, switches),
     OPTION(dump_ir, KIND_PATH, NULL),
+    OPTION(wired_limit_bytes, KIND_SIZE, NULL),
+    OPTION(kv_cache, KIND_WORD, kv_caches),
+    OPTION(device_tensors, KIND_SWITCH, switches),
+    OPTION(trace, KIND_PATH, NULL),
+    OPTION(trace_fine, KIND_SWITCH, switches),
+    OPTION(gpu_capture, KIND_PATH, NULL),
+    OPTION(gpu_capture_eval, KIND_NUMBER, NULL),
 };
 
 static const Options defaults = {
@@ -190,6 +202,10 @@ static void parse(void *context) {
   const char *text = trim(&p->arena, getenv(VARIABLE_PREFIX "NO_COMPILE"));
   if (text && parse_value(p, &no_compile, VARIABLE_PREFIX "NO_COMPILE", text))
     p->options->enable_compile = false;
+  if (p->options->device_tensors)
+    arena_raise(&p->arena, fail(STATUS_INVALID,
+                                "option device_tensors is on, but this version keeps no tensors on "
+                                "the GPU between runs"));
 }
 
 Status options_parse(const char *provider, const OptionEntry *entries, size_t count,

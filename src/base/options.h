@@ -8,6 +8,7 @@
 
 typedef enum { DEVICE_AUTO, DEVICE_GPU, DEVICE_CPU, DEVICE_OFF } DevicePolicy;
 typedef enum { PRECISION_EXACT, PRECISION_TF32, PRECISION_FP16 } Precision;
+typedef enum { KV_CACHE_HOST, KV_CACHE_MIRROR } KvCache;
 
 enum { MAX_OPTION_PATH = 4096 };
 
@@ -21,6 +22,11 @@ typedef struct Options {
   bool verbose;
   bool claim_debug;
   char dump_ir[MAX_OPTION_PATH];
+  // Accepted, so that programs which set them run; nothing depends on them yet.
+  int64_t wired_limit_bytes, gpu_capture_eval;
+  KvCache kv_cache;
+  bool device_tensors, trace_fine;
+  char trace[MAX_OPTION_PATH], gpu_capture[MAX_OPTION_PATH];
 } Options;
 
 typedef struct OptionEntry {

@@ -2,6 +2,7 @@
 
 const OrtApi *ort;
 const OrtEpApi *ort_ep;
+int ort_version;
 
 Status from_ort(OrtStatus *status) {
   if (!status) return OK;
@@ -23,6 +24,16 @@ static void write_log(const void *sink, LogLevel level, const char *message) {
   static const OrtLoggingLevel levels[] = {ORT_LOGGING_LEVEL_VERBOSE, ORT_LOGGING_LEVEL_INFO,
                                            ORT_LOGGING_LEVEL_WARNING};
   status_free(ORT(Logger_LogMessage, sink, levels[level], message, "onnxruntime-ep-mlx", 0, "MLX"));
+}
+
+// ONNX Runtime numbers types as ONNX does, but it gained e8m0 after the 2-bit ones, not before.
+DType dtype_from_ort(ONNXTensorElementDataType element) {
+  switch ((int)element) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT2: return U2;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2: return I2;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT2 + 1: return F8E8M0;
+    default: return (DType)element;
+  }
 }
 
 Logger logger_from_ort(const OrtLogger *logger) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/explanation.h"
 #include "ep/import.h"
 #include "runtime/program.h"
 
@@ -28,7 +29,7 @@ static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
   TRY(ORT(GetTensorElementTypeAndShapeDataReference, value, &element, &dims, &rank));
   if (rank > MAX_MODEL_RANK)
     return fail(STATUS_UNSUPPORTED, "it has %zu axes, past the limit of %d", rank, MAX_MODEL_RANK);
-  HostTensor tensor = {.dtype = (DType)element, .rank = (int)rank};
+  HostTensor tensor = {.dtype = dtype_from_ort(element), .rank = (int)rank};
   for (size_t i = 0; i < rank; i++) tensor.dims[i] = dims[i];
   TRY(ORT(GetTensorData, value, (const void **)&tensor.data));
   return add(sink, &tensor);
@@ -101,6 +102,7 @@ typedef struct {
 static void import(void *context) {
   Import *job = context;
   job->model = import_model(&job->arena, job->graph, job->fused, NULL);
+  explain_partition(job->model->graph.nodes.count);
 }
 
 Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend,

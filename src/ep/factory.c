@@ -1,4 +1,5 @@
 // The library's entry points, and the devices that it offers.
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -152,7 +153,8 @@ static OrtStatus *connect_api(const OrtApiBase *base) {
   char *rest;
   long major = strtol(base->GetVersionString(), &rest, 10),
        minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
-  if (major == 1 && minor < ORT_API_VERSION) {
+  ort_version = major == 1 ? (int)minor : INT_MAX;
+  if (ort_version < ORT_API_VERSION) {
     char message[256];
     snprintf(message, sizeof message,
              "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION,

@@ -37,7 +37,7 @@ static void import_tensor_type(Importer *im, const OrtTypeInfo *info, OnnxType *
   size_t rank;
   CALL(im, CastTypeInfoToTensorInfo, info, &tensor);
   CALL(im, GetTensorElementType, tensor, &element);
-  type->dtype = (DType)element;
+  type->dtype = dtype_from_ort(element);
   if (!ort->TensorTypeAndShape_HasShape(tensor)) return;
   CALL(im, GetDimensionsCount, tensor, &rank);
   int64_t *dims = NEW(im->arena, int64_t, rank);
@@ -78,7 +78,8 @@ static OnnxTensor import_tensor(Importer *im, const OrtValue *value) {
   const int64_t *dims;
   size_t rank;
   CALL(im, GetTensorElementTypeAndShapeDataReference, value, &element, &dims, &rank);
-  OnnxTensor tensor = {(DType)element, (int)rank, arena_copy(im->arena, dims, rank * sizeof *dims)};
+  OnnxTensor tensor = {dtype_from_ort(element), (int)rank,
+                       arena_copy(im->arena, dims, rank * sizeof *dims)};
   if (!dtype_carrier(tensor.dtype)) return tensor;
   CALL(im, GetTensorSizeInBytes, value, &tensor.bytes);
   if (tensor.bytes) CALL(im, GetTensorData, value, &tensor.data);

@@ -3,13 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/map.h"
+#include "ep/claim.h"
 #include "ep/compute.h"
-#include "ep/import.h"
 #include "ep/selection.h"
 #include "mlx/backend.h"
-#include "onnx/partition.h"
-#include "onnx/registry.h"
 
 typedef struct {
   OrtEp base;
@@ -23,67 +20,10 @@ typedef struct {
 
 static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->name; }
 
-typedef struct {
-  Arena arena;
-  const Provider *provider;
-  const OrtGraph *graph;
-  OrtEpGraphSupportInfo *support;
-} Claim;
-
-// One line for each operator and reason.
-static void log_declined(Claim *c, const OnnxGraph *graph, const char *const *reasons) {
-  const Provider *provider = c->provider;
-  Map seen = {0};
-  for (int i = 0; i < graph->nodes.count; i++) {
-    const OnnxNode *node = &graph->nodes.items[i];
-    if (!reasons[i]) continue;
-    const char *kind = arena_format(&c->arena, "%s %s", node->op, reasons[i]);
-    void **logged = map_slot(&c->arena, &seen, kind, strlen(kind));
-    if (!*logged)
-      log_message(&provider->logger, provider->options.claim_debug ? LOG_WARNING : LOG_INFO,
-                  "declined %s: %s", node->label, reasons[i]);
-    *logged = (void *)node;
-  }
-}
-
-static void claim_nodes(void *context) {
-  Claim *c = context;
-  Arena *arena = &c->arena;
-  const OrtNode **nodes;
-  const OnnxModel *model = import_model(arena, c->graph, NULL, &nodes);
-  const OnnxGraph *graph = &model->graph;
-  if (c->provider->defers_to_cpu && !cpu_provider_lacks(graph)) return;
-  const char **reasons = NEW(arena, const char *, graph->nodes.count);
-  for (int i = 0; i < graph->nodes.count; i++) {
-    const char *owner = NULL;
-    arena_check(arena, ORT(Node_GetEpName, nodes[i], &owner));
-    reasons[i] = owner && *owner ? "it has a provider already"
-                                 : onnx_decline_reason(arena, &graph->nodes.items[i]);
-  }
-  int *groups = NEW(arena, int, graph->nodes.count),
-      count = onnx_partition(arena, model, reasons, groups), claimed = 0;
-  VEC(const OrtNode *) *members = arena_alloc(arena, count, sizeof *members);
-  for (int i = 0; i < graph->nodes.count; i++)
-    if (groups[i] >= 0) VEC_PUSH(arena, members[groups[i]], nodes[i]);
-  const OrtNodeFusionOptions fusion = {ORT_API_VERSION, .drop_constant_initializers = true};
-  for (int i = 0; i < count; claimed += members[i++].count)
-    arena_check(arena, from_ort(ort_ep->EpGraphSupportInfo_AddNodesToFuse(
-                           c->support, members[i].items, members[i].count, &fusion)));
-  log_declined(c, graph, reasons);
-  log_message(&c->provider->logger, c->provider->options.verbose ? LOG_WARNING : LOG_INFO,
-              "claimed %d of %d nodes in %d partitions, on %s", claimed, graph->nodes.count, count,
-              c->provider->gpu ? c->provider->gpu->name : "MLX's CPU");
-}
-
 static OrtStatus *get_capability(OrtEp *ep, const OrtGraph *graph, OrtEpGraphSupportInfo *support) {
-  Claim job = {.provider = (Provider *)ep, .graph = graph, .support = support};
-  const OrtNode *parent = NULL;
-  Status status = ORT(Graph_GetParentNode, graph, &parent);
-  // Bodies are offered first. We run them with the node that owns them, or not at all.
-  if (!status && !parent && job.provider->options.device != DEVICE_OFF)
-    status = arena_try(&job.arena, claim_nodes, &job);
-  arena_deinit(&job.arena);
-  return to_ort(status);
+  const Provider *p = (Provider *)ep;
+  return to_ort(
+      claim_graph(&(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu}, graph, support));
 }
 
 static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
@@ -140,12 +80,21 @@ static Status choose_device(Provider *provider, bool may_defer) {
   if (provider->options.device == DEVICE_GPU || selection.trouble->code == STATUS_INVALID)
     return annotate(selection.trouble, "no GPU can be used");
   provider->defers_to_cpu = may_defer;
-  if (selection.has_driver)
+  if (selection.has_gpu)
     log_message(&provider->logger, LOG_WARNING,
                 "the GPU is not used: %s. device=off stays on the CPU quietly.",
                 selection.trouble->message);
   status_free(selection.trouble);
   return OK;
+}
+
+// Programs that set these keep working, but must not wait for a file that never comes.
+static void warn_of_unbuilt(const Provider *provider) {
+  const Options *options = &provider->options;
+  if (*options->trace || *options->gpu_capture)
+    log_message(&provider->logger, LOG_WARNING,
+                "option %s is ignored: this version writes no such file",
+                *options->trace ? "trace" : "gpu_capture");
 }
 
 static Status configure(Provider *provider, const OrtSessionOptions *session) {
@@ -154,6 +103,7 @@ static Status configure(Provider *provider, const OrtSessionOptions *session) {
   Status status = read_options(provider, pairs);
   if (!status)
     status = choose_device(provider, !entry_is_on(pairs, "session.disable_cpu_ep_fallback"));
+  if (!status) warn_of_unbuilt(provider);
   ort->ReleaseKeyValuePairs(pairs);
   return status;
 }

@@ -5,9 +5,9 @@
 #include "onnx/model.h"
 
 typedef struct Selection {
-  Gpu *gpu;         // or NULL for the CPU
-  Status trouble;   // why no GPU is used, if one was wanted; the caller frees it
-  bool has_driver;  // if so, `trouble` is worth a warning under `auto`
+  Gpu *gpu;        // or NULL for the CPU
+  Status trouble;  // why no GPU is used, if one was wanted; the caller frees it
+  bool has_gpu;    // usable or not. If so, `trouble` is worth a warning under `auto`
 } Selection;
 
 Selection select_device(const Options *options);
