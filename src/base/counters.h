@@ -10,6 +10,10 @@ typedef struct Counters {
   _Atomic(int64_t) kernels_compiled;
   _Atomic(int64_t) pinned_bytes;
   _Atomic(int64_t) device_bytes;  // ours; MLX counts its own
+  _Atomic(int64_t) peak_device_bytes;
 } Counters;
 
 extern Counters counters;
+
+// Call it after `device_bytes` has grown.
+void counters_note_peak(void);

@@ -1,6 +1,8 @@
 #include "base/library.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,6 +26,19 @@ bool library_is_beside(const char *relative) {
   char path[2 * PATH_MAX];
   snprintf(path, sizeof path, "%s/%s", folder, relative);
   return !access(path, R_OK);
+}
+
+bool library_find_beside(const char *relative, const char *pattern, char *out_name, size_t size) {
+  char path[2 * PATH_MAX];
+  snprintf(path, sizeof path, "%s/%s", folder, relative);
+  DIR *entries = opendir(path);
+  if (!entries) return false;
+  const struct dirent *entry;
+  do entry = readdir(entries);
+  while (entry && fnmatch(pattern, entry->d_name, 0));
+  bool found = entry && snprintf(out_name, size, "%s", entry->d_name) < (int)size;
+  closedir(entries);
+  return found;
 }
 
 Status library_open_beside(const char *relative, void **out_library) {

@@ -8,6 +8,9 @@
 // Whether there is a file at `relative` to the folder of this library.
 bool library_is_beside(const char *relative);
 
+// Finds an entry that matches `pattern`, as in a shell, in the folder at `relative`.
+bool library_find_beside(const char *relative, const char *pattern, char *out_name, size_t size);
+
 // Opens `relative` to the folder of this library. The library stays loaded.
 MUST_USE Status library_open_beside(const char *relative, void **out_library);
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/counters.h"
-#include "base/library.h"
+#include "base/explanation.h"
 #include "cuda/frame.h"
 #include "cuda/pinned.h"
 
@@ -72,6 +72,10 @@ static Executable *compile(Backend *backend, Graph *g, const Region *region) {
 
 static void describe(const Executable *executable, Text *text) {
   schedule_print(executable->schedule, 0, text);
+}
+
+static void explain(const Executable *executable) {
+  FOR_EACH (step, executable->schedule->steps) explain_kernel((*step)->name, (*step)->origin);
 }
 
 static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
@@ -180,6 +184,7 @@ static const BackendMethods methods = {
     .keeps = keeps,
     .compile = compile,
     .describe = describe,
+    .explain = explain,
     .release_executable = release_executable,
     .weight_create = weight_create,
     .weight_write = weight_write,
@@ -192,16 +197,6 @@ static const BackendMethods methods = {
     .run = run,
     .finish = finish,
 };
-
-Status cuda_usable_gpus(Gpu **out_gpus, int *out_count) {
-  TRY(cuda_gpus(out_gpus, out_count));
-  Status status = nvrtc_load();
-  // Loading it takes a while and few models need it, so that waits until one does.
-  if (!status && !library_is_beside("../mlx/lib/libmlx.so"))
-    status = fail(STATUS_PLATFORM, "MLX for CUDA is not installed");
-  if (status) *out_count = 0;
-  return annotate(status, "run `pip install 'onnxruntime-ep-mlx-c[cuda13]'`");
-}
 
 Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger, Backend **out_backend) {
   TRY(gpu_open(gpu, (size_t)options->cache_limit_bytes / 4));

@@ -4,9 +4,5 @@
 #include "cuda/driver.h"
 #include "runtime/backend.h"
 
-// The GPUs on which everything that we need is at hand. An error says what is missing, and the
-// command that mends it.
-MUST_USE Status cuda_usable_gpus(Gpu **out_gpus, int *out_count);
-
 MUST_USE Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger,
                                     Backend **out_backend);

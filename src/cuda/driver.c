@@ -3,10 +3,13 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/arena.h"
 #include "base/library.h"
+
+#define INSTALL_DRIVER "Install driver 580 or later (on Ubuntu: sudo apt install nvidia-driver-580)"
 
 enum { OLDEST_DRIVER = 13000, OLDEST_ARCHITECTURE = 80 };
 
@@ -16,7 +19,7 @@ static struct {
   pthread_once_t once;
   pthread_mutex_t lock;
   Status status;
-  bool installed;
+  bool suggests_gpu;
   pid_t process;
   Gpu gpus[MAX_GPUS];
   int count;
@@ -46,27 +49,51 @@ static Status describe(Gpu *gpu) {
   return OK;
 }
 
+static Status no_driver(Status cause) {
+  Status status = fail(STATUS_PLATFORM,
+                       "there is no NVIDIA driver (%s). " INSTALL_DRIVER
+                       ", or give the container its GPU (docker run --gpus all)",
+                       cause->message);
+  status_free(cause);
+  return status;
+}
+
+static Status no_gpu(void) {
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  found.suggests_gpu = visible != NULL;
+  if (!visible)
+    return fail(STATUS_PLATFORM,
+                "the NVIDIA driver finds no GPU. To see what it finds, run: nvidia-smi");
+  return fail(STATUS_PLATFORM,
+              "CUDA_VISIBLE_DEVICES is \"%s\", which shows no GPU. Run: unset CUDA_VISIBLE_DEVICES",
+              visible);
+}
+
 static Status load_driver(void) {
   static const char *const names[] = {DRIVER_FUNCTIONS(FUNCTION_NAME)};
   void *library;
-  TRY(annotate(library_open("libcuda.so.1", &library), "there is no NVIDIA driver"));
-  found.installed = true;
+  Status status = library_open("libcuda.so.1", &library);
+  if (status) return no_driver(status);
+  found.suggests_gpu = true;
   int version = 0;
   TRY(library_bind(library, names, 3, &driver));  // those that every driver has
   TRY(CU(cuDriverGetVersion, &version));
   if (version < OLDEST_DRIVER)
     return fail(STATUS_PLATFORM,
-                "the NVIDIA driver supports CUDA %d.%d, but 13.0 (driver 580) or later is needed",
+                "the NVIDIA driver supports CUDA %d.%d, but 13.0 is needed. " INSTALL_DRIVER,
                 version / 1000, version % 1000 / 10);
   TRY(library_bind(library, names, COUNT_OF(names), &driver));
-  return CU(cuInit, 0);
+  CUresult result = driver.cuInit(0);
+  if (result == CUDA_ERROR_NO_DEVICE) return no_gpu();
+  return annotate(cuda_status(result, "cuInit"),
+                  "the NVIDIA driver does not start, and nvidia-smi may say why");
 }
 
 static Status find_gpus(void) {
   int count;
   TRY(load_driver());
   TRY(CU(cuDeviceGetCount, &count));
-  if (!count) return fail(STATUS_PLATFORM, "the NVIDIA driver finds no GPU");
+  if (!count) return no_gpu();
   Gpu gpu = {0};
   for (; gpu.index < count && found.count < MAX_GPUS; gpu.index++) {
     TRY(describe(&gpu));
@@ -89,9 +116,9 @@ Status cuda_gpus(Gpu **out_gpus, int *out_count) {
   return found.status ? fail(found.status->code, "%s", found.status->message) : OK;
 }
 
-bool cuda_driver_is_installed(void) {
+bool cuda_driver_suggests_gpu(void) {
   pthread_once(&found.once, find_once);
-  return found.installed;
+  return found.suggests_gpu;
 }
 
 static Status create_pool(Gpu *gpu, cuuint64_t kept_bytes) {
@@ -113,6 +140,34 @@ Status gpu_open(Gpu *gpu, size_t pool_bytes) {
   }
   pthread_mutex_unlock(&found.lock);
   return status;
+}
+
+// NULL if the GPU is not open in this process.
+static CUmemoryPool open_pool(int index) {
+  pthread_mutex_lock(&found.lock);
+  CUmemoryPool pool = found.gpus[index].pool;
+  pthread_mutex_unlock(&found.lock);
+  return pool && found.process == getpid() ? pool : NULL;
+}
+
+size_t cuda_cached_bytes(void) {
+  size_t bytes = 0;
+  for (int i = 0; i < MAX_GPUS; i++) {
+    CUmemoryPool pool = open_pool(i);
+    if (!pool) continue;
+    cuuint64_t held = 0, used = 0;
+    driver.cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &held);
+    driver.cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
+    bytes += held > used ? held - used : 0;
+  }
+  return bytes;
+}
+
+void cuda_clear_cache(void) {
+  for (int i = 0; i < MAX_GPUS; i++) {
+    CUmemoryPool pool = open_pool(i);
+    if (pool) driver.cuMemPoolTrimTo(pool, 0);
+  }
 }
 
 Status gpu_enter(const Gpu *gpu) { return CU(cuCtxPushCurrent, gpu->context); }

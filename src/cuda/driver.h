@@ -18,7 +18,8 @@
   X(cuDeviceTotalMem) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemcpyAsync) X(cuMemsetD32Async) \
-  X(cuMemPoolCreate) X(cuMemPoolSetAttribute) X(cuMemPoolTrimTo) X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
+  X(cuMemPoolCreate) X(cuMemPoolSetAttribute) X(cuMemPoolGetAttribute) X(cuMemPoolTrimTo) \
+  X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventElapsedTime) X(cuStreamWaitEvent) \
   X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamGetCaptureInfo) X(cuStreamUpdateCaptureDependencies) \
@@ -57,7 +58,11 @@ typedef struct Gpu {
 
 // The GPUs that we can use. An error says why there is none. The first call loads the driver.
 MUST_USE Status cuda_gpus(Gpu **out_gpus, int *out_count);
-bool cuda_driver_is_installed(void);
+bool cuda_driver_suggests_gpu(void);  // it is installed, and has not said that there is none
+
+// Freed memory that the pools of all open GPUs keep.
+size_t cuda_cached_bytes(void);
+void cuda_clear_cache(void);
 
 MUST_USE Status gpu_open(Gpu *gpu, size_t pool_bytes);
 // Driver calls stand between these two, which leave the caller's own context as it was.

@@ -12,7 +12,10 @@ Status device_reserve(const CudaBackend *backend, size_t bytes) {
   int64_t limit = backend->base.options.memory_limit_bytes;
   int64_t used = atomic_fetch_add(&counters.device_bytes, (int64_t)bytes) +
                  (mlx ? (int64_t)mlx->memory().active : 0);
-  if ((int64_t)bytes <= limit - used) return OK;
+  if ((int64_t)bytes <= limit - used) {
+    counters_note_peak();
+    return OK;
+  }
   counters.device_bytes -= (int64_t)bytes;
   return fail(STATUS_NO_MEMORY,
               "%zu bytes are needed beside %" PRId64 " in use, and memory_limit_bytes is %" PRId64,

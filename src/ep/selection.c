@@ -13,7 +13,7 @@ Selection select_device(const Options *options) {
   if (!trouble)
     trouble = fail(STATUS_INVALID, "device_id is %" PRId64 ", which is none of the %d usable GPUs",
                    options->device_id, count);
-  return (Selection){NULL, trouble, cuda_driver_is_installed()};
+  return (Selection){NULL, trouble, cuda_gpu_is_present()};
 }
 
 static bool computes_in_bfloat16(const OnnxNode *node) {

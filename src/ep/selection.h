@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backend.h"
+#include "cuda/usable.h"
 #include "onnx/model.h"
 
 typedef struct Selection {

@@ -30,6 +30,7 @@ typedef struct BackendMethods {
   // Raises on the graph's arena. The executable refers to the graph, and only reads it afterwards.
   Executable *(*compile)(Backend *backend, Graph *g, const Region *region);
   void (*describe)(const Executable *executable, Text *text);  // optional
+  void (*explain)(const Executable *executable);               // optional: calls explain_kernel
   void (*release_executable)(Executable *executable);          // optional
 
   // Memory that lasts: weights and tables.

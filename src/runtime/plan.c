@@ -153,6 +153,7 @@ static void compile(void *context) {
   set_arguments(plan, true);
   plan->executable = backend->methods->compile(backend, g, &plan->region);
   counters.lowerings++;
+  if (backend->methods->explain) backend->methods->explain(plan->executable);
   if (!*dump_path) return;
   text_add(&dump, "for the back end\n");
   region_print(g, &plan->region, &dump);
