@@ -30,13 +30,17 @@ class StandIn:
 
     def run(self, code, **variables):
         """Runs Python code, and returns what it printed."""
+        done = self.attempt(code, **variables)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def attempt(self, code, **variables):
+        """Runs Python code, and returns the finished process."""
         defaults = {
             "LD_LIBRARY_PATH": os.pathsep.join([str(self.folder), os.environ.get("LD_LIBRARY_PATH", "")]),
             "ONNXRUNTIME_EP_MLX_DEVICE": "gpu",
             "ONNXRUNTIME_EP_MLX_CACHE_DIR": self.folder / "cache",
         }
-        done = run_python(
+        return run_python(
             f"import sys; sys.path.insert(0, {str(self.folder)!r})\n{code}", **defaults | variables
         )
-        assert done.returncode == 0, done.stderr
-        return done.stdout

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import DEVICE, model, node, normal, partitions, run_python, session
+from harness import DEVICE, F32, graph, model, node, normal, partitions, run_python, session, tensor
 
 CHAIN = [node("Add", "x w", "a"), node("Sigmoid", "a", "s"), node("Mul", "s x", "m"), node("Add", "m w", "y")]
 
@@ -82,6 +82,8 @@ def test_without_a_gpu(random):
     assert partitions(session(proto, fallback=False, device="auto")) == 1
     with pytest.raises(Exception, match=r"no GPU can be used: .*(NVIDIA|CUDA|cuInit)"):
         session(proto, device="gpu")
+    with pytest.raises(RuntimeError, match="no GPU can be used"):
+        mlx_ep.providers("gpu")
     assert mlx_ep.status("gpu").warning
     assert mlx_ep.status("auto").backend == "cpu"
 
@@ -91,3 +93,21 @@ def test_missing_runtime_names_the_command():
         "import sys; sys.modules['onnxruntime'] = None\nimport onnxruntime_ep_mlx as m; m.providers()"
     )
     assert "pip install --upgrade 'onnxruntime>=1.26'" in done.stderr
+
+
+def test_a_value_that_only_a_body_uses(random):
+    """ONNX Runtime 1.26 would not pass it to us, so there the node stays on the CPU provider."""
+
+    def branch(op):
+        return graph([node(op, "h w", op)], [], [tensor(op, F32)])
+
+    nodes = [
+        node("Neg", "x", "h"),
+        node("If", "c", "y", then_branch=branch("Mul"), else_branch=branch("Add")),
+    ]
+    feeds = [{"x": normal(random, 3), "w": normal(random, 3), "c": np.array(c)} for c in (True, False)]
+    proto = model(nodes, feeds)
+    harness.compare(proto, feeds, fallback=True)
+    reasons = [each.reason for each in mlx_ep.explain(proto.SerializeToString(), device=DEVICE).declined]
+    old = ["only bodies use 'w', which needs ONNX Runtime 1.27"]
+    assert reasons == (old if ort.__version__.startswith("1.26.") else [])

@@ -18,6 +18,8 @@ MODEL = model([node("Sigmoid", "x", "y")], [FEED])
         {"cache_limit_bytes": "512MB"},
         {"cache_limit_bytes": "1.5 GiB"},
         {"memory_limit_bytes": 1 << 36},
+        {"wired_limit_bytes": "2 GiB", "kv_cache": "Mirror", "device_tensors": 0},
+        {"trace_fine": "yes", "gpu_capture_eval": 3},
     ],
 )
 def test_accepted(options):
@@ -33,6 +35,8 @@ def test_accepted(options):
         ({"device_id": "-1"}, "device_id.*whole number"),
         ({"cache_limit_bytes": "5 parsecs"}, "cache_limit_bytes.*512MB"),
         ({"memory_limit_bytes": "9" * 30}, "memory_limit_bytes"),
+        ({"kv_cache": "disk"}, "kv_cache.*host, mirror"),
+        ({"device_tensors": 1}, "device_tensors is on, but this version"),
         ({"precison": "tf32"}, 'unknown option "precison"; the options are .*precision'),
     ],
 )
@@ -56,3 +60,14 @@ def test_provider_option_beats_session_entry_beats_variable(monkeypatch):
     monkeypatch.setenv("ONNXRUNTIME_EP_MLX_DEVICE", "fast")
     with pytest.raises(Exception, match='ONNXRUNTIME_EP_MLX_DEVICE is "fast"'):
         claimed()
+
+
+@pytest.mark.parametrize("option", ["trace", "gpu_capture"])
+def test_an_option_that_writes_no_file_says_so(option, tmp_path, capfd):
+    mlx_ep.InferenceSession(MODEL.SerializeToString(), device=DEVICE, **{option: tmp_path / "out"})
+    assert f"option {option} is ignored" in capfd.readouterr().err
+
+
+def test_providers_refuses_a_bad_option_before_the_runtime_can_fall_back():
+    with pytest.raises(ValueError, match='unknown option "precison"'):
+        mlx_ep.providers(DEVICE, precison="tf32")

@@ -5,7 +5,17 @@ import onnxruntime_ep_mlx as mlx_ep
 session = mlx_ep.InferenceSession("model.onnx")
 """
 
+from ._explain import Explanation, explain
 from ._library import counters, get_library_path, library_path, vendor, version
+from ._platform import (
+    MemoryStats,
+    clear_cache,
+    cuda_is_available,
+    memory_stats,
+    metal_is_available,
+    metallib_path,
+    set_wired_limit,
+)
 from ._session import (
     EP_NAME,
     InferenceSession,
@@ -22,19 +32,28 @@ __version__ = version()
 
 __all__ = [
     "EP_NAME",
+    "Explanation",
     "InferenceSession",
+    "MemoryStats",
     "Status",
     "__version__",
     "append_to_session_options",
+    "clear_cache",
     "counters",
+    "cuda_is_available",
     "ep_name",
+    "explain",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",
     "gpu_active",
     "library_path",
+    "memory_stats",
+    "metal_is_available",
+    "metallib_path",
     "providers",
     "register_execution_provider_library",
+    "set_wired_limit",
     "status",
     "vendor",
     "version",

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Mapping
 from importlib import resources
 
 
@@ -17,7 +18,14 @@ get_library_path = library_path
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(library_path())
     loaded.ort_mlx_version.restype = ctypes.c_char_p
+    loaded.ort_mlx_explain_begin.restype = ctypes.c_void_p
+    loaded.ort_mlx_metallib_path.restype = ctypes.c_char_p
+    loaded.ort_mlx_set_wired_limit.restype = ctypes.c_uint64
     return loaded
+
+
+def as_text(options: Mapping[str, object]) -> dict[str, str]:
+    return {key: str(value) for key, value in options.items() if value is not None}
 
 
 def version() -> str:

@@ -7,7 +7,8 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._library import library_path
+from ._library import as_text, library_path
+from ._peers import working_gpu_providers
 from ._status import status
 
 if TYPE_CHECKING:
@@ -55,16 +56,12 @@ def register_execution_provider_library(name: str = EP_NAME) -> str:
     return library_path()
 
 
-def _as_text(options: Mapping[str, object]) -> dict[str, str]:
-    return {key: str(value) for key, value in options.items() if value is not None}
-
-
 def append_to_session_options(
     so: ort.SessionOptions, name: str = EP_NAME, provider_options: Mapping[str, object] | None = None
 ) -> ort.SessionOptions:
     """Registers the library, adds the provider to `so`, and returns `so`."""
     register_execution_provider_library(name)
-    so.add_provider_for_devices(_devices(name or EP_NAME)[:1], _as_text(provider_options or {}))
+    so.add_provider_for_devices(_devices(name or EP_NAME)[:1], as_text(provider_options or {}))
     return so
 
 
@@ -84,9 +81,17 @@ def InferenceSession(
 
 
 def providers(device: str | None = None, **options: object) -> list[str | tuple[str, dict[str, str]]]:
-    """Registers the library, and returns the `providers` argument for any front end."""
-    if status(device).policy == "off":
+    """Registers the library, and returns the `providers` argument for any front end.
+
+    ONNX Runtime answers a provider's error by retrying on the CPU, so bad options, and `device="gpu"`
+    without a GPU, raise here.
+    """
+    found = status(device, **options)
+    if found.policy == "off":
         return [CPU]
+    if found.policy == "gpu" and not found.gpu_active:
+        raise RuntimeError(f"no GPU can be used: {found.warning}")
     register_execution_provider_library()
-    settings = _as_text({"device": device, **options})
-    return [(EP_NAME, settings) if settings else EP_NAME, CPU]
+    settings = as_text({"device": device, **options})
+    peers = working_gpu_providers(runtime()) if found.policy == "auto" and not found.gpu_active else []
+    return [(EP_NAME, settings) if settings else EP_NAME, *peers, CPU]

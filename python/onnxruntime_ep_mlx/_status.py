@@ -1,9 +1,10 @@
 """Where sessions run on this machine."""
 
 import ctypes
+import os
 from dataclasses import dataclass
 
-from ._library import library
+from ._library import as_text, library
 
 
 class _OrtMlxStatus(ctypes.Structure):
@@ -29,10 +30,12 @@ class Status:
         return f"{line} ({self.warning})" if self.warning else line
 
 
-def status(device: str | None = None) -> Status:
-    """Where a session with this `device` option, or else the environment's, would run."""
-    raw = _OrtMlxStatus()
-    failed = library().ort_mlx_status(None if device is None else device.encode(), ctypes.byref(raw))
+def status(device: str | None = None, **options: object) -> Status:
+    """Where a session with these options, or else the environment's, would run."""
+    settings, raw = as_text({"device": device, **options}), _OrtMlxStatus()
+    texts = ctypes.c_char_p * len(settings)
+    names, values = (texts(*map(os.fsencode, each)) for each in (settings, settings.values()))
+    failed = library().ort_mlx_status_with(names, values, ctypes.c_size_t(len(settings)), ctypes.byref(raw))
     warning = raw.warning.decode(errors="replace")
     if failed:
         raise ValueError(warning)

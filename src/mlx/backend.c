@@ -42,6 +42,7 @@ static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
                 room(backend));
   if (!(*out_device = malloc(bytes))) return out_of_memory();
   counters.device_bytes += (int64_t)bytes;
+  counters_note_peak();
   return OK;
 }
 

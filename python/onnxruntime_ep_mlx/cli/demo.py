@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from .. import InferenceSession, status
 from .._session import CPU, runtime
+from . import common
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERY = "How can I make my model run faster?"
@@ -23,9 +22,8 @@ TOLERANCE = 1e-4
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("demo", help="rank sentences with MiniLM, and check the result")
+    parser = common.add_parser(commands, "demo", "rank sentences with MiniLM, and check the result")
     parser.add_argument("query", nargs="?", default=QUERY)
-    parser.add_argument("--json", action="store_true", help="print the same for programs")
     parser.set_defaults(run=run)
 
 
@@ -54,12 +52,7 @@ def encode(tokenizer_path: str, texts: Sequence[str]) -> dict[str, Any]:
 
 def timed_run(session: Any, feeds: dict[str, Any]) -> tuple[Any, float]:
     """The first output, and the median time in milliseconds."""
-    times = []
-    for _ in range(11):
-        start = time.perf_counter()
-        states = session.run(None, feeds)[0]
-        times.append(time.perf_counter() - start)
-    return states, 1e3 * statistics.median(times)
+    return session.run(None, feeds)[0], common.median_ms(session, feeds, 10)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -70,8 +63,7 @@ def run(options: argparse.Namespace) -> int:
     found = status()
     settings = runtime().SessionOptions()
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    device = "gpu" if found.gpu_active or found.policy == "gpu" else "cpu"
-    states, ours = timed_run(InferenceSession(model, settings, device=device), feeds)
+    states, ours = timed_run(InferenceSession(model, settings, **common.options_that_compute(options)), feeds)
     expected, theirs = timed_run(runtime().InferenceSession(model, providers=[CPU]), feeds)
     error = float(np.abs(states - expected).max())
 
@@ -87,6 +79,4 @@ def run(options: argparse.Namespace) -> int:
         print(*(f"  {score:5.2f}  {sentence}" for score, sentence in ranking), sep="\n")
         print(f"\nMLX on {found.device_name}: {ours:.2f} ms. ONNX Runtime's CPU provider: {theirs:.2f} ms.")
         print(f"The results {'match' if matches else 'DIFFER'}: the largest difference is {error:.1e}.")
-        if found.warning:
-            print(f"The GPU is not used: {found.warning}")
     return 0 if matches else 1
