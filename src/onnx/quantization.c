@@ -29,17 +29,20 @@ Node *dequantize(Graph *g, Quantized q) {
   return ir_mul(g, ir_cast(g, steps, F32), ir_cast(g, q.scale, F32));
 }
 
-static Node *bound_with_zero(Graph *g, Op combine, Node *x) {
-  Node *bound = ir_reduce(g, combine, x, axes_from(0, ir_rank(x)));
-  return ir_with(g, combine, ir_cast(g, ir_reshape(g, bound, SCALAR_SHAPE), F32), 0);
+// The largest of x and 0, and of -x and 0, by one reduction, as each costs a GPU two launches.
+static Node *reaches_from_zero(Graph *g, Node *x) {
+  Node *signs = ir_table(g, F32, SHAPE(sym_int(g, 2), sym_int(g, 1)), (float[]){1, -1});
+  Node *both = ir_mul(g, ir_flatten(g, ir_cast(g, x, F32), 0, ir_rank(x)), signs);
+  return ir_with(g, OP_MAX, ir_reduce(g, OP_MAX, both, axis_bit(1)), 0);
 }
 
 Quantized quantize_dynamically(Graph *g, Node *x) {
-  Node *lowest = bound_with_zero(g, OP_MIN, x);
-  Node *range = ir_sub(g, bound_with_zero(g, OP_MAX, x), lowest);
+  Node *reaches = reaches_from_zero(g, x);
+  Node *below = ir_reshape(g, ir_part(g, reaches, 0, 1, 1), SCALAR_SHAPE);
+  Node *range = ir_add(g, ir_reshape(g, ir_part(g, reaches, 0, 0, 1), SCALAR_SHAPE), below);
   Node *scale = ir_select(g, ir_with(g, OP_EQ, range, 0), ir_float(g, F32, 1),
                           ir_with(g, OP_DIV, range, UINT8_MAX));
-  Node *zero_point = quantize(g, ir_unary(g, OP_NEG, lowest), scale, NULL, U8);
+  Node *zero_point = quantize(g, below, scale, NULL, U8);
   return (Quantized){quantize(g, x, scale, zero_point, U8), scale, zero_point};
 }
 
