@@ -4,12 +4,17 @@ import functools
 import re
 
 import harness
+import ml_dtypes
 import numpy as np
 import pytest
 from node_cases import NodeCases
 
 # Their expected values come from numpy's generator, so only shapes and types can be compared.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
+
+# ONNX leaves the cast of a float that an integer cannot hold undefined, and what these cases expect
+# there changes with the version of ml_dtypes. The elements that fit are compared.
+NARROWING = re.compile(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]")
 
 # Cases that we do not pass, by a pattern for the whole name.
 EXCEPTIONS = {
@@ -37,6 +42,10 @@ def assert_matches(actual, wanted, case):
     assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
     if RANDOM.match(case.name):
         return
+    if NARROWING.match(case.name):
+        source, limits = case.data_sets[0][0][0], ml_dtypes.iinfo(wanted.dtype)
+        fits = (limits.min <= source) & (source <= limits.max)
+        actual, wanted = actual[fits], wanted[fits]
     if "float" not in wanted.dtype.name:
         np.testing.assert_array_equal(actual, wanted)
         return
