@@ -78,6 +78,10 @@ static Sym *window_room(Graph *g, const WindowAxis *along) {
   return sym_sub(g, sym_add(g, along->size, sym_add(g, along->before, along->after)), along->span);
 }
 
+Sym *window_count(Graph *g, const WindowAxis *along) {
+  return sym_plus(g, sym_div(g, window_room(g, along), sym_int(g, along->stride)), 1);
+}
+
 Sym *window_reach(Graph *g, const WindowAxis *along, Sym *outputs) {
   return sym_add(g, sym_times(g, sym_plus(g, outputs, -1), along->stride), along->span);
 }
@@ -86,7 +90,7 @@ Node *slide_window(Graph *g, Node *x, int axis, const WindowAxis *along, Sym *ou
                    Node *filler) {
   Sym *reach = window_reach(g, along, outputs);
   Sym *after = sym_sub(g, reach, sym_add(g, along->before, along->size));
-  Sym *floored = sym_plus(g, sym_div(g, window_room(g, along), sym_int(g, along->stride)), 1);
+  Sym *floored = window_count(g, along);
   if (sym_same(outputs, floored) && along->after->lowest >= 0) after = along->after;
   x = ir_pad(g, x, axis, along->before, sym_max(g, after, sym_int(g, 0)), filler);
   return ir_windows(g, x, axis, outputs, along->taps, sym_int(g, along->stride),
@@ -116,7 +120,7 @@ static Node *convolve_unrolled(Graph *g, Node *x, Node *weight, int64_t groups,
                                const WindowAxis *along) {
   int rank = ir_rank(x);
   Sym *batch = ir_dim(g, x, 0);
-  Sym *outputs = sym_plus(g, sym_div(g, window_room(g, along), sym_int(g, along->stride)), 1);
+  Sym *outputs = window_count(g, along);
   x = ir_flatten(g, slide_window(g, x, 1, along, outputs, NULL), 0, 2);
   x = ir_flatten(g, ir_move_axis(g, x, 1, -1), rank - 2, rank);
   weight = ir_flatten(g, ir_move_axis(g, weight, 1, -1), rank - 2, rank);
@@ -162,7 +166,7 @@ Pool pool_over(Graph *g, const Node *x, const Window *window) {
   for (int i = 0; i < pool.axes; i++) {
     WindowAxis along = window_axis(g, window, i, pool.axes, ir_dim(g, x, i + 2), NULL);
     Sym *room = window_room(g, &along), *stride = sym_int(g, along.stride);
-    Sym *outputs = sym_plus(g, sym_div(g, room, stride), 1);
+    Sym *outputs = window_count(g, &along);
     if (window->ceil_mode)  // but no window starts in the padding at the end
       outputs = sym_min(g, sym_plus(g, sym_ceil_div(g, room, stride), 1),
                         sym_ceil_div(g, sym_add(g, along.size, along.before), stride));

@@ -31,6 +31,7 @@ int spatial_axes(Graph *g, const Node *x);  // raises if there is none
 int64_t window_setting(Graph *g, const char *name, Ints list, int count, int index, int64_t lowest);
 // Spatial axis `axis` of `axes`, over `size` elements. NULL `taps` are those of kernel_shape.
 WindowAxis window_axis(Graph *g, const Window *window, int axis, int axes, Sym *size, Sym *taps);
+Sym *window_count(Graph *g, const WindowAxis *along);  // how many fit; it may be negative
 Sym *window_reach(Graph *g, const WindowAxis *along, Sym *outputs);  // how far so many windows span
 // Splits `axis` into [outputs, taps]. What lies outside `x` is the scalar `filler`, or 0 for NULL.
 Node *slide_window(Graph *g, Node *x, int axis, const WindowAxis *along, Sym *outputs,
