@@ -1,6 +1,7 @@
 // Arithmetic, comparison and logic.
 #include <math.h>
 
+#include "onnx/indexing.h"
 #include "onnx/registry.h"
 #include "onnx/storage_types.h"
 
@@ -151,11 +152,7 @@ static Node *clip_bound(Lowering *l, const OnnxAttr *attribute, int index, Scala
   DType dtype = input_type(l, 0);
   if (attribute) return ir_float(l->g, dtype, attribute->floats[0]);
   if (dtype_is_float(dtype)) extreme = scalar_decode(scalar_encode(extreme, dtype) - 1, dtype);
-  Node *bound = optional_input(l, index);
-  if (!bound) return ir_scalar(l->g, dtype, extreme);
-  if (!guard_is(l->g, ir_size(l->g, bound), 1))
-    ir_fail(l->g, "a bound has shape %s in place of one element", shape_text(l->g, &bound->shape));
-  return ir_reshape(l->g, bound, SCALAR_SHAPE);
+  return has_input(l, index) ? scalar_input(l, index) : ir_scalar(l->g, dtype, extreme);
 }
 
 static void lower_clip(Lowering *l) {

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "onnx/numerics.h"
 #include "onnx/registry.h"
 
 typedef struct {
@@ -83,24 +84,6 @@ static void lower_bernoulli(Lowering *l) {
   Node *chance = ir_widen(g, input(l, 0));
   Node *uniform = standard_uniform(g, chance->dtype, chance->shape, seed);
   output(l, 0, ir_cast(g, ir_binary(g, OP_LT, uniform, chance), output_type(l, 0)));
-}
-
-// For each of `targets` [batch, samples], the first place in its row of ascending `bounds`
-// [batch, classes] that exceeds it, or the last place. By bisection.
-static Node *first_above(Graph *g, Node *bounds, Node *targets) {
-  Sym *classes = ir_dim(g, bounds, 1);
-  Node *flat = ir_flatten(g, bounds, 0, 2), *last = ir_sym(g, I64, sym_plus(g, classes, -1));
-  Node *rows =
-      ir_mul(g, ir_iota_along(g, I64, ir_dim(g, bounds, 0), 0, 2), ir_sym(g, I64, classes));
-  int64_t span = 1;
-  while (guard_less(g, sym_int(g, span), classes)) span *= 2;
-  Node *place = ir_full(g, I64, targets->shape, 0);
-  for (int64_t step = span / 2; step; step /= 2) {
-    Node *next = ir_binary(g, OP_MIN, ir_add(g, place, ir_int(g, I64, step)), last);
-    Node *before = ir_gather(g, flat, ir_with(g, OP_SUB, ir_add(g, rows, next), 1), 0);
-    place = ir_select(g, ir_binary(g, OP_LE, before, targets), next, place);
-  }
-  return place;
 }
 
 static void lower_multinomial(Lowering *l) {
