@@ -2,10 +2,20 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "base/counters.h"
 #include "mlx/tape.h"
+
+#define CAPABILITIES_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_CAPABILITIES"
+
+typedef struct {
+  Backend base;
+  int device;
+} MlxBackend;
+
+static int device_of(const void *backend) { return ((const MlxBackend *)backend)->device; }
 
 // Work is finished when each call returns, so a frame holds nothing of its own.
 struct DeviceFrame {
@@ -20,8 +30,8 @@ struct Executable {
 static void destroy(Backend *backend) { free(backend); }
 
 static bool keeps(const void *backend, Graph *g, Node *node) {
-  (void)backend, (void)g;
-  return mlx_keeps(node, MLX_CPU);
+  (void)g;
+  return mlx_keeps(node, device_of(backend));
 }
 
 static Executable *compile(Backend *backend, Graph *g, const Region *region) {
@@ -92,10 +102,10 @@ static Status run(DeviceFrame *frame, const Executable *executable, const Call *
   void **args = (void **)calloc(executable->args + 1, sizeof(void *));
   if (!args) return out_of_memory();
   for (int i = 0; i < executable->args; i++) args[i] = call->args[i].data;
-  Status status =
-      tape_run(&(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, MLX_CPU,
-                          &frame->backend->options, room(frame->backend), .deliver = deliver,
-                          .context = &(Destination){call->results, executable->results}});
+  Status status = tape_run(
+      &(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, device_of(frame->backend),
+                 &frame->backend->options, room(frame->backend), .deliver = deliver,
+                 .context = &(Destination){call->results, executable->results}});
   free((void *)args);
   return status;
 }
@@ -124,7 +134,12 @@ static const BackendMethods methods = {
 Status mlx_backend_create(const Options *options, Logger logger, Backend **out_backend) {
   const MlxBridge *bridge;
   TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
-  if (!(*out_backend = malloc(sizeof **out_backend))) return out_of_memory();
-  **out_backend = (Backend){&methods, *options, logger};
+  const char *posing = getenv(CAPABILITIES_VARIABLE);
+  if (posing && *posing && strcasecmp(posing, "metal") != 0)
+    return fail(STATUS_INVALID, CAPABILITIES_VARIABLE " is \"%s\", but can only be metal", posing);
+  MlxBackend *backend = malloc(sizeof *backend);
+  if (!backend) return out_of_memory();
+  *backend = (MlxBackend){{&methods, *options, logger}, posing && *posing ? MLX_AS_METAL : MLX_CPU};
+  *out_backend = &backend->base;
   return OK;
 }

@@ -4,17 +4,23 @@
 #include <cstring>
 #include <map>
 
-mx::Dtype mlx_dtype(DType dtype) {
-  static const std::map<DType, mx::Dtype> dtypes = {
+static const std::map<DType, mx::Dtype> &dtypes() {
+  static const std::map<DType, mx::Dtype> all = {
       {BOOL, mx::bool_}, {U8, mx::uint8},    {I8, mx::int8},       {U16, mx::uint16},
       {I16, mx::int16},  {U32, mx::uint32},  {I32, mx::int32},     {U64, mx::uint64},
       {I64, mx::int64},  {F16, mx::float16}, {BF16, mx::bfloat16}, {F32, mx::float32},
       {F64, mx::float64}};
-  return dtypes.at(dtype);
+  return all;
 }
+
+mx::Dtype mlx_dtype(DType dtype) { return dtypes().at(dtype); }
 
 // The default device is the whole process's, and Python's MLX may share it: name the stream always.
 mx::Stream mlx_stream(int device) {
+  if (device == MLX_AS_METAL) {
+    static const mx::Stream stand_in = mx::new_stream(mx::Device::cpu);
+    return stand_in;
+  }
   return mx::default_stream(device == MLX_CPU ? mx::Device(mx::Device::cpu)
                                               : mx::Device(mx::Device::gpu, device));
 }
@@ -68,6 +74,21 @@ const char *apply(const MlxCall *call, MlxArray **out_array) {
   return guarded([&] { *out_array = new MlxArray{mlx_apply(*call)}; });
 }
 
+const char *alias(MlxArray *array, MlxArray **out_array) {
+  return guarded([&] { *out_array = new MlxArray{*array}; });
+}
+
+MlxType describe(MlxArray *array) {
+  MlxType type = {DTYPE_NONE, array->value.nbytes()};
+  for (const auto &[ours, theirs] : dtypes())
+    if (theirs == array->value.dtype()) type.dtype = ours;
+  return type;
+}
+
+const char *synchronize(int device) {
+  return guarded([&] { mx::synchronize(mlx_stream(device)); });
+}
+
 const char *evaluate(MlxArray *const *arrays, int count, bool tf32) {
   return guarded([&] {
     auto precision = mlx_precision(tf32);
@@ -102,8 +123,11 @@ extern "C" __attribute__((visibility("default"))) const MlxBridge ort_mlx_bridge
     .wrap = array_from<platform::wrap>,
     .literal = array_from<mlx_copy_of>,
     .apply = apply,
+    .alias = alias,
     .release = [](MlxArray *array) { delete array; },
+    .describe = describe,
     .evaluate = evaluate,
+    .synchronize = synchronize,
     .read_int64 = read_int64,
     .data = [](MlxArray *array) { return platform::data(array->value); },
     .record = record,

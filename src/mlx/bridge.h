@@ -14,7 +14,9 @@ extern "C" {
 #define MLX_PINNED_VERSION "0.32.5"
 #define MLX_BRIDGE_SYMBOL "ort_mlx_bridge"
 
-enum { MLX_CPU = -1 };  // in place of a GPU's number
+// In place of a GPU's number. The second is for tests: another stream of the CPU, which throws at
+// what MLX refuses on Metal.
+enum { MLX_CPU = -1, MLX_AS_METAL = -2 };
 
 typedef struct MlxArray MlxArray;
 typedef struct MlxRecording MlxRecording;
@@ -25,7 +27,7 @@ typedef struct MlxInts {
 } MlxInts;
 
 // What MLX has beside the IR's operations.
-enum { MLX_ALIAS = OP_COUNT, MLX_CONTIGUOUS, MLX_FLOOR_DIVIDE, MLX_REMAINDER, MLX_STACK };
+enum { MLX_CONTIGUOUS = OP_COUNT, MLX_FLOOR_DIVIDE, MLX_REMAINDER, MLX_STACK };
 
 // An operation with concrete sizes. ops.cpp shows which fields each one reads.
 typedef struct MlxCall {
@@ -47,6 +49,11 @@ typedef struct MlxGraph {
   MlxRecording *recording;  // holds the edges, and all memory that the graph touches
 } MlxGraph;
 
+typedef struct MlxType {
+  DType dtype;
+  size_t bytes;  // if it were dense
+} MlxType;
+
 typedef struct MlxMemory {
   size_t active, peak, cached;
 } MlxMemory;
@@ -62,9 +69,12 @@ typedef struct MlxBridge {
   // A copy of a few host elements.
   const char *(*literal)(const void *data, DType dtype, const MlxInts *shape, MlxArray **out_array);
   const char *(*apply)(const MlxCall *call, MlxArray **out_array);
-  void (*release)(MlxArray *array);
+  const char *(*alias)(MlxArray *array, MlxArray **out_array);
+  void (*release)(MlxArray *array);  // accepts NULL
+  MlxType (*describe)(MlxArray *array);
 
   const char *(*evaluate)(MlxArray *const *arrays, int count, bool tf32);
+  const char *(*synchronize)(int device);  // until what was evaluated has let go of its operands
   const char *(*read_int64)(MlxArray *scalar, int64_t *out_value);
   void *(*data)(MlxArray *contiguous);  // once evaluated or recorded: in the back end's memory
 

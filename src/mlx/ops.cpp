@@ -1,4 +1,5 @@
 // One call of MLX for each operation. Whatever takes a decision or several calls is in C.
+#include <algorithm>
 #include <map>
 
 #include "mlx/bridge.hpp"
@@ -75,7 +76,6 @@ mx::array call(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s)
   auto shape = list_of<mx::Shape>(c.shape);
   int axis = static_cast<int>(c.axis);
   switch (c.op) {
-    case MLX_ALIAS:
     case OP_CAST: return in[0];
     case OP_AFTER: return mx::depends({in[0]}, {in[1]})[0];
     case MLX_CONTIGUOUS: return mx::contiguous(in[0], false, s);
@@ -112,6 +112,14 @@ mx::array call(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s)
   }
 }
 
+void refuse_as_metal(const MlxCall &c, const std::vector<mx::array> &in) {
+  auto is_double = [](Array x) { return x.dtype() == mx::float64; };
+  if (c.dtype == F64 || std::any_of(in.begin(), in.end(), is_double))
+    throw std::invalid_argument("Metal has no float64");
+  if (c.op == OP_SCATTER && in[0].itemsize() == sizeof(int64_t))
+    throw std::invalid_argument("Metal has no 64-bit scatter");
+}
+
 }  // namespace
 
 mx::array mlx_apply(const MlxCall &c) {
@@ -119,6 +127,7 @@ mx::array mlx_apply(const MlxCall &c) {
   std::vector<mx::array> in;
   in.reserve(c.count);
   for (int i = 0; i < c.count; i++) in.push_back(c.in[i]->value);
+  if (c.device == MLX_AS_METAL) refuse_as_metal(c, in);
   mx::array result = call(c, in, stream);
   return c.dtype ? mx::astype(result, mlx_dtype(c.dtype), stream) : result;
 }

@@ -3,13 +3,10 @@
 #pragma once
 
 #include "base/options.h"
-#include "ir/graph.h"
+#include "mlx/capabilities.h"
 #include "mlx/thread.h"
 
 typedef struct Tape Tape;
-
-// Whether MLX has an operation for a node that could also be decomposed.
-bool mlx_keeps(const Node *node, int device);
 
 // The arguments of `region` may be any nodes. Raises on the graph's arena.
 const Tape *tape_create(Graph *g, const Region *region);
@@ -21,7 +18,7 @@ typedef struct TapeRun {
   MlxBuild build;
   int device;
   const Options *options;
-  size_t room;  // the most bytes that one tensor may take
+  size_t room;  // the most bytes that MLX may hold for it at one time
   // If set, it receives a CUDA graph of the work, which is not run; see MlxBridge.record.
   MlxGraph *graph;
   // Called on the MLX thread with the address of each result. Those of a graph last as it does.

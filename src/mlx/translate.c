@@ -1,17 +1,8 @@
 // One IR node as MLX operations, with the sizes of the run.
-#include "mlx/player.h"
+#include <math.h>
 
-bool mlx_keeps(const Node *node, int device) {
-  (void)device;
-  switch (node->op) {
-    case OP_MATMUL:
-    case OP_SOFTMAX: return dtype_is_float(node->dtype);
-    case OP_CONV:
-      return dtype_accumulator(node->dtype) == F32 &&
-             (ir_rank(node) < 5 || node->attrs.conv.groups == 1);
-    default: return false;
-  }
-}
+#include "ir/build.h"
+#include "mlx/player.h"
 
 static int64_t eval(Player *p, const Sym *sym) { return sym_eval(sym, p->run->bindings); }
 static void push(MlxInts *ints, int64_t value) { ints->items[ints->count++] = value; }
@@ -35,19 +26,13 @@ static MlxArray *cast(Player *p, MlxArray *x, DType dtype) {
 static MlxArray *leaf(Player *p, const Node *node) {
   void **known = map_slot(&p->arena, &p->leaves, &node->id, sizeof node->id);
   if (*known) return *known;
-  MlxInts shape = player_shape(p, node);
-  MlxArray **array = player_own(p, &p->held);
-  if (node->op == OP_CONST) {
-    arena_check(&p->arena, mlx_status(p->mlx->wrap(node->attrs.constant.data->device, node->dtype,
-                                                   &shape, array)));
-  } else {
-    int64_t count = shape_count_now(&node->shape);
-    void *elements = arena_alloc(&p->arena, count, dtype_size(node->dtype));
-    for (int64_t i = 0; i < count; i++)
-      scalar_store(elements, node->dtype, i, eval(p, node->elements[i]));
-    arena_check(&p->arena, mlx_status(p->mlx->literal(elements, node->dtype, &shape, array)));
-  }
-  return *known = *array;
+  if (node->op == OP_CONST)
+    return *known = player_tensor(p, node, node->attrs.constant.data->device, false);
+  int64_t count = shape_count_now(&node->shape);
+  void *elements = arena_alloc(&p->arena, count, dtype_size(node->dtype));
+  for (int64_t i = 0; i < count; i++)
+    scalar_store(elements, node->dtype, i, eval(p, node->elements[i]));
+  return *known = player_tensor(p, node, elements, true);
 }
 
 // MLX rounds down, and dividing by 0, or the lowest integer by -1, can kill the process.
@@ -75,15 +60,58 @@ static MlxArray *float_remainder(Player *p, const Node *node, MlxArray *a, MlxAr
 
 static MlxArray *largest(Player *p, MlxArray *x) {
   x = player_call(p, (MlxCall){OP_RESHAPE, .count = 1, .in = &x, .shape = {1, {-1}}});
-  x = player_call(p, (MlxCall){OP_REDUCE, .count = 1, .in = &x, .dtype = I64, .axes = {1, {0}},
-                               .combine = OP_MAX});
-  return player_alias(p, &p->held, x);
+  return player_call(p, (MlxCall){OP_REDUCE, .count = 1, .in = &x, .dtype = I64, .axes = {1, {0}},
+                                  .combine = OP_MAX});
 }
 
 static MlxArray *check(Player *p, const Node *node, MlxArray *x, MlxArray *ok) {
   MlxArray *offenders = where(p, ok, player_number(p, node->dtype, scalar_lowest(node->dtype)), x);
-  VEC_PUSH(&p->arena, p->checks, {node, largest(p, op1(p, OP_NOT, ok)), largest(p, offenders)});
+  MlxArray *verdict[] = {largest(p, op1(p, OP_NOT, ok)), largest(p, offenders)};
+  for (int i = 0; i < COUNT_OF(verdict); i++) player_set(p, player_own(p, p->verdicts), verdict[i]);
+  VEC_PUSH(&p->arena, p->checks, node);
   return where(p, ok, x, player_number(p, node->dtype, node->attrs.check.harmless));
+}
+
+static MlxArray *take(Player *p, MlxArray *x, MlxArray *rows) { return op2(p, OP_GATHER, x, rows); }
+
+// Chooses whole rows of a tensor of `rank` axes.
+static MlxArray *where_rows(Player *p, int rank, MlxArray *condition, MlxArray *a, MlxArray *b) {
+  MlxCall column = {OP_RESHAPE, .count = 1, .in = &condition, .shape = {1, {-1}}};
+  while (column.shape.count < rank) push(&column.shape, 1);
+  return where(p, player_call(p, column), a, b);
+}
+
+// A scatter from one of 32-bit places. The updates are sorted by their row, and combined by
+// doubling until the last of each row holds them all; each row then takes its last update.
+static MlxArray *scatter_by_places(Player *p, const Node *node, MlxArray *const *in) {
+  int combine = (int)node->attrs.scatter.combine, rank = ir_rank(node);
+  int64_t count = eval(p, node->in[1]->shape.dim[0]);
+  MlxArray *x = in[0], *rows = in[1], *updates = in[2];
+  MlxArray *zero = player_number(p, I32, 0), *none = player_number(p, I32, -1);
+  MlxArray *places = player_call(p, (MlxCall){OP_IOTA, .shape = {1, {count}}});
+  if (combine != SCATTER_REPLACE) {
+    MlxArray *order = op1(p, OP_ARGSORT, rows);
+    rows = take(p, rows, order), updates = take(p, updates, order);
+  }
+  for (int64_t reach = 1; combine != SCATTER_REPLACE && reach < count; reach *= 2) {
+    MlxArray *back = op2(p, OP_SUB, places, player_number(p, I32, reach));
+    MlxArray *earlier = op2(p, OP_MAX, back, zero);
+    MlxArray *joins =
+        op2(p, OP_AND, op2(p, OP_LE, zero, back), op2(p, OP_EQ, take(p, rows, earlier), rows));
+    updates =
+        where_rows(p, rank, joins, op2(p, combine, take(p, updates, earlier), updates), updates);
+  }
+  MlxArray *last = player_call(p, (MlxCall){OP_BROADCAST, .count = 1, .in = &none,
+                                            .shape = {1, {eval(p, node->shape.dim[0])}}});
+  last = player_call(p, (MlxCall){OP_SCATTER, .count = 3, .in = (MlxArray *[]){last, rows, places},
+                                  .combine = OP_MAX});
+  updates = take(p, updates, op2(p, OP_MAX, last, zero));
+  if (combine != SCATTER_REPLACE) updates = op2(p, combine, x, updates);
+  return where_rows(p, rank, op2(p, OP_LE, zero, last), updates, x);
+}
+
+static bool lacks_scatter(const Player *p, DType dtype) {
+  return !p->can->wide_scatter && (dtype == I64 || dtype == U64);
 }
 
 static void set_slice(Player *p, const Node *node, MlxCall *call) {
@@ -118,6 +146,20 @@ static void set_pad(Player *p, const Node *node, MlxCall *call) {
   }
 }
 
+// On the CPU, MLX copies out every window for one matrix product, where its kind of convolution
+// allows.
+static size_t window_bytes(const Player *p, const Node *node, const MlxCall *call,
+                           const MlxInts *taps) {
+  if (p->run->build != MLX_BUILD_CPU || (call->groups > 1 && ir_rank(node) > 3)) return 0;
+  double bytes = (double)sizeof(float) *
+                 (double)(call->shape.items[0] * call->groups * taps->items[taps->count - 1]);
+  for (int i = 1; i < ir_rank(node) - 1; i++) {
+    if (call->dilations.items[i - 1] > 1) return 0;
+    bytes *= (double)(call->shape.items[i] * taps->items[i]);
+  }
+  return (size_t)fmin(bytes, (double)INT64_MAX);
+}
+
 static MlxArray *convolve(Player *p, const Node *node, MlxCall call) {
   MlxInts source = player_shape(p, node->in[0]), taps = player_shape(p, node->in[1]);
   call.groups = node->attrs.conv.groups;
@@ -130,6 +172,7 @@ static MlxArray *convolve(Player *p, const Node *node, MlxCall call) {
     push(&call.high, max64(span - call.low.items[i] - source.items[i + 1], 0));
   }
   // Negative padding at the end leaves surplus outputs.
+  p->workspace_bytes = window_bytes(p, node, &call, &taps);
   MlxArray *whole = player_call(p, call);
   MlxCall crop = {OP_SLICE, .count = 1, .in = &whole, .low.count = call.shape.count,
                   .high = call.shape};
@@ -167,21 +210,28 @@ static void set_attributes(Player *p, const Node *node, MlxCall *call) {
 // MLX sums half precision in half precision, and on the CPU has BLAS for float32 alone.
 static bool is_widened(const Player *p, const Node *node) {
   bool is_product = node->op == OP_MATMUL || node->op == OP_CONV;
-  return dtype_is_half(node->dtype) &&
-         (node->op == OP_REDUCE || (is_product && p->run->device == MLX_CPU));
+  bool is_sum = node->op == OP_REDUCE ||
+                (node->op == OP_SCATTER && node->attrs.scatter.combine != SCATTER_REPLACE);
+  return dtype_is_half(node->dtype) && (is_sum || (is_product && !p->can->half_products));
 }
 
 MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
   if (node->op == OP_CONST || node->op == OP_HOST) return leaf(p, node);
+  if (node->op == OP_PICK) return in[0];
+  if (node->op == OP_AFTER && node->in[1]->dtype == F64)  // MLX chooses the stream of this one
+    return op2(p, OP_AFTER, in[0], cast(p, in[1], BOOL));
+  if (node->op == OP_SCATTER && lacks_scatter(p, node->dtype))
+    return scatter_by_places(p, node, in);
   if (node->op == OP_CHECK) return check(p, node, in[0], in[1]);
   if ((node->op == OP_DIV || node->op == OP_REM) && !dtype_is_float(node->dtype))
     return divide_integers(p, node, in[0], in[1]);
   if (node->op == OP_REM) return float_remainder(p, node, in[0], in[1]);
   MlxCall call = {node->op, .count = node->count, .in = in, .dtype = node->dtype,
                   .shape = player_shape(p, node)};
-  MlxArray *widened[2];
+  MlxArray *widened[3];
   if (is_widened(p, node)) {
-    for (int i = 0; i < node->count; i++) widened[i] = cast(p, in[i], F32);
+    for (int i = 0; i < node->count; i++)
+      widened[i] = node->in[i]->dtype == node->dtype ? cast(p, in[i], F32) : in[i];
     call.in = widened;
   }
   set_attributes(p, node, &call);

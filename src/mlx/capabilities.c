@@ -1,0 +1,30 @@
+#include "mlx/capabilities.h"
+
+const MlxCapabilities *mlx_capabilities(int device) {
+  static const MlxCapabilities cpu = {FLOAT64_NATIVE, .wide_scatter = true};
+  static const MlxCapabilities metal = {FLOAT64_ON_CPU_STREAM, .half_products = true};
+  static const MlxCapabilities cuda = {FLOAT64_NONE, .half_products = true};
+  return device == MLX_CPU ? &cpu : device == MLX_AS_METAL ? &metal : &cuda;
+}
+
+bool mlx_keeps(const Node *node, int device) {
+  if (node->dtype == F64 && mlx_capabilities(device)->float64 == FLOAT64_NONE) return false;
+  switch (node->op) {
+    case OP_MATMUL:
+    case OP_SOFTMAX: return dtype_is_float(node->dtype);
+    case OP_CONV:
+      return dtype_accumulator(node->dtype) == F32 &&
+             (ir_rank(node) < 5 || node->attrs.conv.groups == 1);
+    default: return false;
+  }
+}
+
+bool mlx_can_play(Graph *g, const Region *region, int device) {
+  if (mlx_capabilities(device)->float64 != FLOAT64_NONE) return true;
+  NodeList order = region_order(g, region);
+  FOR_EACH (node, order) {
+    const Region *body = node_region(*node);
+    if ((*node)->dtype == F64 || (body && !mlx_can_play(g, body, device))) return false;
+  }
+  return true;
+}

@@ -1,0 +1,24 @@
+// What each of MLX's devices lacks. The tape's player works round it.
+#pragma once
+
+#include "ir/graph.h"
+#include "mlx/bridge.h"
+
+typedef enum {
+  FLOAT64_NATIVE,
+  FLOAT64_ON_CPU_STREAM,  // the CPU sees the device's memory
+  FLOAT64_NONE,           // the back end must compute it some other way
+} Float64Support;
+
+typedef struct MlxCapabilities {
+  Float64Support float64;
+  bool wide_scatter;   // of 8-byte elements
+  bool half_products;  // fast ones, which accumulate in float32
+} MlxCapabilities;
+
+const MlxCapabilities *mlx_capabilities(int device);
+
+// Whether MLX has an operation for a node that could also be decomposed.
+bool mlx_keeps(const Node *node, int device);
+// Whether a tape of `region`, with its bodies, can be played on the device.
+bool mlx_can_play(Graph *g, const Region *region, int device);
