@@ -35,18 +35,20 @@ class Builder:
         erf = self.op("Erf", self.op("Div", x, 2**0.5))
         return self.op("Mul", self.op("Mul", x, self.op("Add", erf, 1.0)), 0.5)
 
-    def attention(self, query, key, value, mask, heads, size):
-        def split(x, perm):
+    def attention(self, query, key, value, mask, heads, size, value_size=None):
+        def split(x, perm, size=size):
             return self.op("Transpose", self.op("Reshape", x, ints(0, 0, heads, size)), perm=perm)
+
+        value_size = value_size or size
 
         scores = self.op(
             "Div", self.op("MatMul", split(query, [0, 2, 1, 3]), split(key, [0, 2, 3, 1])), size**0.5
         )
         weights = self.op("Softmax", self.op("Add", scores, mask) if mask else scores, axis=3)
         mixed = self.op(
-            "Transpose", self.op("MatMul", weights, split(value, [0, 2, 1, 3])), perm=[0, 2, 1, 3]
+            "Transpose", self.op("MatMul", weights, split(value, [0, 2, 1, 3], value_size)), perm=[0, 2, 1, 3]
         )
-        return self.op("Reshape", mixed, ints(0, 0, heads * size))
+        return self.op("Reshape", mixed, ints(0, 0, heads * value_size))
 
     def model(self, feeds, result):
         return model(self.nodes, feeds, result, self.constants, opset=14)

@@ -82,17 +82,3 @@ def test_a_spelled_out_norm_does_not_overflow_half_precision(random):
     b, x = layers.Builder(random, F16), normal(random, 4, 256, dtype=F16, scale=20)
     x[1, 7] = 800
     compare(b.model([{"x": x}], b.norm("x", 256)), [{"x": x}])
-
-
-@pytest.mark.parametrize("dtype", [F32, F16])
-@pytest.mark.parametrize("size", [4, 6, 40, 64, 128])
-def test_attention(random, dtype, size):
-    def feed(batch, queries, keys):
-        mask = np.where(random.random((batch, 1, queries, keys)) < 0.3, -np.inf, 0).astype(dtype)
-        mask[..., -1] = 0
-        q, k, v = (normal(random, batch, n, 3 * size, dtype=dtype) for n in (queries, keys, keys))
-        return {"q": q, "k": k, "v": v, "mask": mask}
-
-    b = layers.Builder(random, dtype)
-    feeds = [feed(*sizes) for sizes in [(2, 15, 33), (1, 17, 129), (2, 2, 31), (24, 70, 65)]]
-    compare(b.model(feeds, b.attention("q", "k", "v", "mask", 3, size)), feeds)

@@ -1,143 +1,148 @@
-// Flash attention on TF32 tensor cores, which hold half precision exactly. Each warp takes 16
-// queries and every KEY_WARPS-th run of 32 keys, straight from memory into its fragments.
+// Flash attention with operands straight from memory into fragments: the shortest path for few
+// queries. Each warp takes 16 queries and every KEY_WARPS-th run of keys.
 //
 // The order of a sum's terms is free, and so is that of the output's columns. Both are chosen so
-// that a thread reads four neighbouring elements at once, and scores are already laid out as
-// weights.
-#include "mma.cuh"
+// that a thread reads 16 bytes at once, and scores are already laid out as weights.
+#include "attention.cuh"
 
-constexpr int RUN = 32, KEY_BLOCKS = RUN / 8, QUERY_WARPS = WARPS / KEY_WARPS;
-constexpr int HEAD_CHUNKS = (HEAD_SIZE + 15) / 16, VALUE_CHUNKS = (VALUE_SIZE + 31) / 32;
+constexpr int QUERY_WARPS = WARPS / KEY_WARPS, ROWS = 16 * QUERY_WARPS, KEY_BLOCKS = RUN / 8;
+constexpr bool IS_FLOAT = sizeof(T) == 4;
+// A chunk of a head is four pieces, one for each part; one of a value is eight, one for each quad.
+constexpr int HEAD_CHUNKS = (Key::SIZE + 4 * PIECE - 1) / (4 * PIECE);
+constexpr int VALUE_CHUNKS = (Value::SIZE + 8 * PIECE - 1) / (8 * PIECE);
+// While registers suffice, all of a run's loads are under way before the first product.
+constexpr bool LOADS_EARLY = HEAD_CHUNKS <= 4 && VALUE_CHUNKS <= 2;
+constexpr bool MAY_SKIP = KEY_WARPS == 1 && !ONE_RUN;
 
-// One thread's part of 16 rows: rows `quad` and `quad + 8`, in the halves of each array.
-struct State {
-  float largest[2], total[2];
-  float mixed[VALUE_CHUNKS][4]
-             [4];  // [chunk][e][2 * half + c] is column 32 * chunk + 8 * part + 4 * c + e
+using Piece = Lanes<u32, 4>;
+
+template <int COUNT>
+__forceinline__ void set_word(Fragment<COUNT> &fragment, int i, u32 word) {
+  if (EXACT) fragment.set(i, __uint_as_float(word));
+  if (!EXACT) fragment.high[i] = IS_FLOAT ? word + 0x1000 : word;  // TF32 drops the low 13 bits
+}
+
+// Tensor cores round towards zero, so exact sums are kept outside them.
+template <int STEPS, class Right>
+__forceinline__ void accumulate(float (&sum)[4], const Fragment<4> (&left)[STEPS], Right word) {
+  float part[4];
+  EACH (i, 4) part[i] = EXACT ? 0 : sum[i];
+  EACH (step, STEPS) {
+    Fragment<2> right;
+    EACH (i, 2) set_word(right, i, word(step, i));
+    multiply_add<T, EXACT>(part, left[step], right);
+  }
+  EACH (i, 4) sum[i] = EXACT ? sum[i] + part[i] : part[i];
+}
+
+struct Operands {
+  const Args &a;
+  const Place<ROWS> &at;
+  const int quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+  Piece queries[HEAD_CHUNKS][2], keys[HEAD_CHUNKS][KEY_BLOCKS], values[VALUE_CHUNKS][KEY_BLOCKS][2];
+
+  template <class Operand>
+  __forceinline__ Piece load_by_key(Index key, int piece) {
+    return bit_cast<Piece>(load_piece<Operand>(a, at.batch, key, at.key_head, piece, key < KEYS));
+  }
+
+  __forceinline__ void load_queries(int chunk) {
+    EACH (half, 2)
+      queries[chunk][half] = bit_cast<Piece>(
+          load_piece<Query>(a, at.batch, at.rows[half], at.head, 4 * chunk + part, true));
+  }
+
+  __forceinline__ void load_keys(Index first, int chunk) {
+    EACH (j, KEY_BLOCKS) keys[chunk][j] = load_by_key<Key>(first + 8 * j + quad, 4 * chunk + part);
+  }
+
+  __forceinline__ void load_values(Index first, int chunk) {
+    EACH (j, KEY_BLOCKS)
+      EACH (c, 2)
+        values[chunk][j][c] = load_by_key<Value>(first + 8 * j + 2 * part + c, 8 * chunk + quad);
+  }
+
+  __forceinline__ void score(Index first, float (&scores)[KEY_BLOCKS][4]) {
+    EACH (chunk, HEAD_CHUNKS) {
+      if (!LOADS_EARLY) load_queries(chunk), load_keys(first, chunk);
+      Fragment<4> left[2];
+      EACH (step, 2)
+        EACH (i, 4) set_word(left[step], i, queries[chunk][i % 2].lanes[2 * step + i / 2]);
+      EACH (j, KEY_BLOCKS)
+        accumulate(scores[j], left,
+                   [&](int step, int i) { return keys[chunk][j].lanes[2 * step + i]; });
+    }
+  }
+
+  // mixed[PIECE * chunk + e][2 * half + c] is element e of piece 8 * chunk + 2 * part + c.
+  __forceinline__ void mix(Index first, const float (&weights)[KEY_BLOCKS][4],
+                           float (&mixed)[VALUE_CHUNKS * PIECE][4]) {
+    Fragment<4> left[IS_FLOAT ? KEY_BLOCKS : KEY_BLOCKS / 2];
+    if constexpr (IS_FLOAT) {
+      EACH (j, KEY_BLOCKS)
+        EACH (i, 4) set_word(left[j], i, __float_as_uint(weights[j][i % 2 * 2 + i / 2]));
+    } else {
+      EACH (j, KEY_BLOCKS / 2) pack_weights(left[j].high, weights[2 * j], weights[2 * j + 1]);
+    }
+    EACH (chunk, VALUE_CHUNKS) {
+      if (!LOADS_EARLY) load_values(first, chunk);
+      EACH (e, PIECE)
+        accumulate(mixed[PIECE * chunk + e], left, [&](int step, int i) {
+          if constexpr (IS_FLOAT) return values[chunk][step][i].lanes[e];
+          const Piece(&pair)[2] = values[chunk][2 * step + i];
+          return __byte_perm(pair[0].lanes[e / 2], pair[1].lanes[e / 2], e % 2 ? 0x7632 : 0x5410);
+        });
+    }
+  }
 };
 
-// exp(x - largest). It is 0, not NaN, while all that was seen is masked.
-__forceinline__ float weight(float x, float largest) {
-  return exp2f((x - (largest == -INFINITY ? 0 : largest)) * 1.44269504f);
-}
+using Row = Partial<VALUE_CHUNKS * 8 * PIECE, 4>;
+using RunningSums = Sums<VALUE_CHUNKS * PIECE>;
 
-__forceinline__ void rescale(State &state, int half, float largest) {
-  const float factor = weight(state.largest[half], largest);
-  state.largest[half] = largest;
-  state.total[half] *= factor;
-  EACH (chunk, VALUE_CHUNKS)
-    EACH (e, 4)
-      EACH (c, 2) state.mixed[chunk][e][2 * half + c] *= factor;
-}
-
-__forceinline__ void merge_warps(State &state, int warp, int lane) {
-  __shared__ State others[WARPS - 1][32];
-  if (warp) others[warp - 1][lane] = state;
-  __syncthreads();
-  if (warp) return;
-  EACH (w, WARPS - 1)
-    EACH (half, 2) {
-      const State &other = others[w][lane];
-      rescale(state, half, fmaxf(state.largest[half], other.largest[half]));
-      const float factor = weight(other.largest[half], state.largest[half]);
-      state.total[half] += factor * other.total[half];
-      EACH (chunk, VALUE_CHUNKS)
-        EACH (e, 4)
-          EACH (c, 2)
-            state.mixed[chunk][e][2 * half + c] += factor * other.mixed[chunk][e][2 * half + c];
-    }
+__forceinline__ void save(const RunningSums &sums, Row *rows) {
+  const int quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+  EACH (half, 2) {
+    Row &own = rows[quad + 8 * half];
+    const float2 statistics = sums.statistics(half);
+    if (!part) own.statistics = statistics;
+    EACH (chunk, VALUE_CHUNKS)
+      EACH (c, 2) {
+        Lanes<float, PIECE> piece;
+        EACH (e, PIECE) piece.lanes[e] = sums.mixed[PIECE * chunk + e][2 * half + c];
+        if ((8 * chunk + 2 * part + c) * PIECE < Value::SIZE)
+          store(own.mixed, 8 * chunk + 2 * part + c, piece);
+      }
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attention(const __grid_constant__ Args a) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, quad = lane / 4, part = lane % 4;
-  const Index tiles = (QUERIES + 16 * QUERY_WARPS - 1) / (16 * QUERY_WARPS);
-  const Index batch = blockIdx.x / tiles / HEADS, head = blockIdx.x / tiles % HEADS,
-              key_head = head / GROUP;
-  const Index top = (blockIdx.x % tiles * QUERY_WARPS + warp / KEY_WARPS) * 16;
-  const Index rows[2] = {min(top + quad, QUERIES - 1), min(top + quad + 8, QUERIES - 1)};
-  const i64 lead = i64(KEYS) - i64(QUERIES);
-  const Index end = CAUSAL ? Index(max(min(i64(KEYS), top + 16 + lead), 0ll)) : KEYS;
-  await_inputs();
-  if (top >= QUERIES) return;
+  extern __shared__ Row partials[][ROWS];
+  const int key_warp = threadIdx.x / 32 % KEY_WARPS,
+            query_warp = threadIdx.x / 32 / KEY_WARPS % QUERY_WARPS;
+  const Place<ROWS> at(a, query_warp);
+  const Index top = at.top + 16 * query_warp, end = top < QUERIES ? keys_seen(a, top + 15) : 0;
+  await_inputs_after(a, at.batch | at.key_head | at.rows[1]);
 
-  float queries[HEAD_CHUNKS][2][4] = {};
-  EACH (chunk, HEAD_CHUNKS)
-    EACH (half, 2)
-      if (16 * chunk + 4 * part < HEAD_SIZE)
-        read_query(a, batch, rows[half], head, 4 * chunk + part, queries[chunk][half]);
-
-  State state = {{-INFINITY, -INFINITY}};
-  for (Index first = warp % KEY_WARPS * RUN; first < end; first += KEY_WARPS * RUN) {
-    float scores[KEY_BLOCKS][4] = {}, masks[KEY_BLOCKS][4][1],
-          values[VALUE_CHUNKS][KEY_BLOCKS][2][4] = {};
-    EACH (j, KEY_BLOCKS)
-      EACH (c, 2) {
-        const Index key = min(first + 8 * j + 2 * part + c, KEYS - 1);
-        EACH (half, 2) read_mask(a, batch, head, rows[half], key, masks[j][2 * half + c]);
-        EACH (chunk, VALUE_CHUNKS)
-          if (32 * chunk + 4 * quad < VALUE_SIZE)
-            read_value(a, batch, key, key_head, 8 * chunk + quad, values[chunk][j][c]);
-      }
-    EACH (chunk, HEAD_CHUNKS) {
-      Fragment<4> left[2];
-      EACH (k, 2)
-        EACH (i, 4) left[k].set(i, queries[chunk][i % 2][2 * k + i / 2]);
-      EACH (j, KEY_BLOCKS) {
-        float keys[4] = {};
-        if (16 * chunk + 4 * part < HEAD_SIZE)
-          read_key(a, batch, min(first + 8 * j + quad, KEYS - 1), key_head, 4 * chunk + part, keys);
-        EACH (k, 2) {
-          Fragment<2> right;
-          EACH (i, 2) right.set(i, keys[2 * k + i]);
-          multiply_add<float, EXACT>(scores[j], left[k], right);
-        }
-      }
-    }
-    EACH (half, 2) {
-      float largest = state.largest[half];
-      EACH (j, KEY_BLOCKS)
-        EACH (c, 2) {
-          const Index key = first + 8 * j + 2 * part + c;
-          const bool is_seen = key < KEYS && (!CAUSAL || i64(key) <= rows[half] + lead);
-          float &score = scores[j][2 * half + c];
-          score = is_seen ? score * SCALE + masks[j][2 * half + c][0] : -INFINITY;
-          largest = fmaxf(largest, score);
-        }
-      rescale(state, half, warp_combine<4>(largest, Largest()));
-      EACH (j, KEY_BLOCKS)
-        EACH (c, 2)
-          state.total[half] += scores[j][2 * half + c] =
-              weight(scores[j][2 * half + c], state.largest[half]);
-    }
-    Fragment<4> weights[KEY_BLOCKS];
-    EACH (j, KEY_BLOCKS)
-      EACH (i, 4) weights[j].set(i, scores[j][i % 2 * 2 + i / 2]);
-    EACH (chunk, VALUE_CHUNKS)
-      EACH (e, 4) {
-        float partial[4] = {};  // tensor cores round towards zero, so long sums are kept outside
-        EACH (j, KEY_BLOCKS) {
-          Fragment<2> right;
-          EACH (c, 2) right.set(c, values[chunk][j][c][e]);
-          multiply_add<float, EXACT>(partial, weights[j], right);
-        }
-        EACH (i, 4) state.mixed[chunk][e][i] += partial[i];
-      }
+  Operands operands{a, at};
+  RunningSums sums;
+  EACH (chunk, LOADS_EARLY * HEAD_CHUNKS) operands.load_queries(chunk);
+#pragma unroll 1
+  for (Index first = key_warp * RUN; ONE_RUN || first < end; first += KEY_WARPS * RUN) {
+    Masks<KEY_BLOCKS> masks = {};
+    EACH (chunk, LOADS_EARLY * HEAD_CHUNKS) operands.load_keys(first, chunk);
+    EACH (chunk, LOADS_EARLY * VALUE_CHUNKS) operands.load_values(first, chunk);
+    if (MASKED) masks.read(a, at, first);
+    float scores[KEY_BLOCKS][4] = {};
+    operands.score(first, scores);
+    if (MASKED) masks.apply(a, scores);
+    hide_unseen(a, at, first, scores);
+    if (!sums.weigh<MAY_SKIP, ONE_RUN>(a, scores)) continue;
+    if (!ONE_RUN) sums.rescale();
+    operands.mix(first, scores, sums.mixed);
+    if (ONE_RUN) break;
   }
-
-  if constexpr (KEY_WARPS > 1) {
-    merge_warps(state, warp, lane);
-    if (warp) return;
-  }
-  EACH (half, 2) {
-    const float total = warp_combine<4>(state.total[half], Sum()), inverse = 1 / total;
-    const bool is_zero = ZERO_NAN_ROWS ? !(total > 0) : ZERO_MASKED_ROWS && total == 0;
-    EACH (chunk, VALUE_CHUNKS)
-      EACH (c, 2) {
-        float result[4];
-        EACH (e, 4) result[e] = is_zero ? 0 : state.mixed[chunk][e][2 * half + c] * inverse;
-        const int group = 8 * chunk + 2 * part + c;
-        if (top + quad + 8 * half < QUERIES && 4 * group < VALUE_SIZE)
-          write(a, batch, rows[half], head, group, result);
-      }
-  }
+  save(sums, partials[key_warp] + 16 * query_warp);
+  __syncthreads();
+  write_results<KEY_WARPS>(a, at, KEY_WARPS, threadIdx.x, 32 * WARPS,
+                           [&](int part, int row) { return &partials[part][row]; });
 }

@@ -1,59 +1,69 @@
-// One row, spread over ROW_THREADS threads. Each holds HELD groups of lanes in registers, or with
-// HELD 0 reads its groups again in each pass.
+// One row, spread over ROW_THREADS threads: a power of two up to a warp, or whole warps. Each holds
+// HELD groups of lanes in registers, or with HELD 0 reads its groups again in each pass.
 #pragma once
+#include "await.cuh"
 
 struct Row {
   const Args &a;
   const Index first = threadIdx.x % ROW_THREADS;
   const Index wanted = Index(blockIdx.x) * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS;
-  const Index index =
-      min(wanted, ROWS - 1);  // surplus threads repeat the last row, and store nothing
+  // Surplus threads repeat the last row, and store nothing.
+  const Index index = min(wanted, ROWS - 1);
   float held[HELD ? HELD : 1][LANES];
 
-  __forceinline__ explicit Row(const Args &args) : a(args) {
-    await_inputs();
-    EACH (i, HELD) read(a, index, min(first + i * ROW_THREADS, GROUPS - 1), held[i]);
+  // Past the end it is the last group, so that loads need no branch.
+  __forceinline__ Index held_group(int i) const { return min(first + i * ROW_THREADS, GROUPS - 1); }
+
+  __forceinline__ void load() {
+    await_inputs_after(a, index | first);
+    EACH (i, HELD) read(a, index, held_group(i), held[i]);
   }
 
-  // Calls visit(group, lanes) for each group of this thread.
+  // Calls visit(i, group, lanes) for each group of this thread; `i` is its place among those held.
   template <class Visit>
   __forceinline__ void each(Visit visit) {
     EACH (i, HELD)
-      if (first + i * ROW_THREADS < GROUPS) visit(first + i * ROW_THREADS, held[i]);
+      if (first + i * ROW_THREADS < GROUPS) visit(i, first + i * ROW_THREADS, held[i]);
     if (HELD) return;
+#pragma unroll 4
     for (Index group = first; group < GROUPS; group += ROW_THREADS) {
       read(a, index, group, held[0]);
-      visit(group, held[0]);
+      visit(0, group, held[0]);
     }
   }
 
-  // Combines term(x) over the row.
+  // Combines term(x) over the row. `term` may change what is held. Each use has shared memory of
+  // its own, as the type of `term` is new.
   template <class Combine, class Term>
-  __forceinline__ float fold(float total, Combine combine, Term term) {
-    each([&](Index, const float(&x)[LANES]) {
-      EACH (lane, LANES) total = combine(total, term(x[lane]));
+  __forceinline__ float fold(float neutral, Combine combine, Term term) {
+    float totals[2] = {neutral, neutral};
+    each([&](int, Index, float(&x)[LANES]) {
+      EACH (lane, LANES) totals[lane % 2] = combine(totals[lane % 2], term(x[lane]));
     });
-    total = warp_combine<(ROW_THREADS < 32 ? ROW_THREADS : 32)>(total, combine);
+    float total =
+        warp_combine<(ROW_THREADS < 32 ? ROW_THREADS : 32)>(combine(totals[0], totals[1]), combine);
     if constexpr (ROW_THREADS > 32) {
-      constexpr int warps = ROW_THREADS / 32;
-      __shared__ float partial[THREADS / 32];
+      constexpr int WARPS = (ROW_THREADS + 31) / 32;
+      __shared__ __align__(16) float partials[THREADS / ROW_THREADS][WARPS];
+      float(&own)[WARPS] = partials[threadIdx.x / ROW_THREADS];
+      const int lane = threadIdx.x % 32;
+      if (!lane) own[first / 32] = total;
       __syncthreads();
-      if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = total;
-      __syncthreads();
-      total = warp_combine<warps>(partial[threadIdx.x / ROW_THREADS * warps + threadIdx.x % warps],
-                                  combine);
+      if (WARPS > 8) return warp_combine<32>(lane < WARPS ? own[lane] : neutral, combine);
+      total = own[0];
+      EACH (warp, WARPS - 1) total = combine(total, own[warp + 1]);
     }
     return total;
   }
 
-  // Writes each group as compute(group, lanes) leaves it. All of it is computed before the first
+  // Writes each group as compute(i, group, lanes) leaves it. All of it is computed before the first
   // store, so that no load waits behind one.
   template <class Compute>
   __forceinline__ void finish(Compute compute) {
     if (wanted != index) return;
-    if (HELD) each([&](Index group, float(&x)[LANES]) { compute(group, x); });
-    each([&](Index group, float(&x)[LANES]) {
-      if (!HELD) compute(group, x);
+    EACH (i, HELD) compute(i, held_group(i), held[i]);
+    each([&](int, Index group, float(&x)[LANES]) {
+      if (!HELD) compute(0, group, x);
       write(a, index, group, x);
     });
   }

@@ -1,55 +1,75 @@
 // Norms and softmax: a group of threads for each row. What leads up to a row (embedding lookups, a
 // residual sum) is computed as it is read, and what follows as it is written.
 //
-// Floor: one read and one write of the tensor; for a few rows, one launch and two trips to L2.
+// Floor: one read and one write of the tensor; for a few rows, one launch and one trip to L2. There
+// a thread takes as little as it can, and has its weights before its input is ready.
 #include "cuda/kernel.h"
 
 // A thread keeps this many elements in registers at most. Longer rows are read once for each pass.
 enum { MOST_HELD = 32, BLOCK_THREADS = 128, MOST_THREADS = 1024 };
+
+typedef struct {
+  Kernel *k;
+  const char *name;
+  Sym *rows;
+  int lanes;
+} Rows;
 
 static bool accepts(const Target *target, Graph *g, Node *node) {
   (void)target, (void)g;
   return node->dtype != F64;
 }
 
-static void add_variant(Kernel *k, const char *name, Sym *condition, Sym *rows, int row_threads,
-                        int held) {
-  int threads = (int)max64(row_threads, BLOCK_THREADS);
-  kernel_variant(
-      k, (Variant){condition,
-                   name,
-                   arena_format(k->g->arena,
-                                "#define THREADS %d\n#define ROW_THREADS %d\n#define HELD %d\n",
-                                threads, row_threads, held),
-                   {sym_ceil_div(k->g, rows, sym_int(k->g, threads / row_threads))},
-                   threads});
+static void add_variant(const Rows *r, Sym *condition, int row_threads, int64_t held) {
+  Graph *g = r->k->g;
+  int threads = (int)max64(1, BLOCK_THREADS / row_threads) * row_threads;
+  bool has_room = held * r->lanes <= (threads > 256 ? 8 : 24);  // for a norm's scale and shift
+  const char *defines = arena_format(
+      g->arena, "constexpr int THREADS = %d, ROW_THREADS = %d, HELD = %d, HAS_ROOM = %d;\n",
+      threads, row_threads, held * r->lanes <= MOST_HELD ? (int)held : 0, has_room);
+  Sym *blocks = sym_ceil_div(g, r->rows, sym_int(g, threads / row_threads));
+  kernel_variant(r->k, (Variant){condition, r->name, defines, {blocks}, threads});
+}
+
+// The fewest threads with which none takes more than `each` groups, as far as a block allows.
+static int threads_for(int64_t groups, int each) {
+  int64_t wanted = ceil_div(groups, each);
+  if (wanted > 32) return (int)min64(MOST_THREADS, (int64_t)align_up(wanted, 32));
+  int threads = 1;
+  while (threads < wanted) threads *= 2;
+  return threads;
+}
+
+static void add_static_variants(const Rows *r, int64_t groups) {
+  Graph *g = r->k->g;
+  int few = threads_for(groups, 1), many = threads_for(groups, 12 / dtype_size(r->k->node->dtype));
+  // Rows are few while all their threads start at once, with room for the next kernel.
+  int64_t most_rows = (int64_t)r->k->target->gpu->multiprocessors * 1024 / few;
+  if (few > 32 && many < few)
+    add_variant(r, sym_less(g, sym_int(g, most_rows), r->rows), many, ceil_div(groups, many));
+  add_variant(r, NULL, few, ceil_div(groups, few));
 }
 
 static void build_rows(Kernel *k, const char *name, int lanes) {
   Graph *g = k->g;
   Node *x = k->node->in[0];
-  Sym *rows = shape_product(g, &x->shape, 0, ir_rank(x) - 1), *width = ir_dim(g, x, -1);
-  Sym *groups = sym_div(g, width, sym_int(g, lanes));
-  kernel_size(k, "ROWS", rows);
+  Rows r = {k, name, shape_product(g, &x->shape, 0, ir_rank(x) - 1), lanes};
+  Sym *width = ir_dim(g, x, -1), *groups = sym_div(g, width, sym_int(g, lanes));
+  kernel_size(k, "ROWS", r.rows);
   kernel_size(k, "GROUPS", groups);
   kernel_define(k, "LANES", "%d", lanes);
-  kernel_reader(k, "read", x, SHAPE(rows, width), lanes);
-  kernel_writer(k, "write", SHAPE(rows, width), lanes);
-  if (!sym_is_constant(groups)) {
-    add_variant(k, name, sym_less(g, groups, sym_int(g, 32 * 8 / lanes + 1)), rows, 32, 8 / lanes);
-    add_variant(k, name, NULL, rows, 256, 0);
+  kernel_reader(k, "read", x, SHAPE(r.rows, width), lanes);
+  kernel_writer(k, "write", SHAPE(r.rows, width), lanes);
+  if (sym_is_constant(groups)) {
+    add_static_variants(&r, groups->value);
     return;
   }
-  int threads = 1;
-  while (threads < MOST_THREADS && (threads < 32 ? threads : threads * 3) < groups->value)
-    threads *= 2;
-  int64_t held = ceil_div(groups->value, threads);
-  add_variant(k, name, NULL, rows, threads, held * lanes <= MOST_HELD ? (int)held : 0);
+  for (int threads = 32; threads <= 256; threads *= 8)
+    add_variant(&r, sym_less(g, width, sym_int(g, threads * 8 + 1)), threads, 8 / lanes);
+  add_variant(&r, NULL, 512, 0);
 }
 
-static int row_lanes(Kernel *k) {
-  return kernel_lanes(k, ir_dim(k->g, k->node, -1), 16 / dtype_size(k->node->dtype));
-}
+static int row_lanes(Kernel *k) { return kernel_lanes(k, ir_dim(k->g, k->node, -1), 4); }
 
 static void build_softmax(Kernel *k) { build_rows(k, "softmax", row_lanes(k)); }
 
@@ -60,8 +80,11 @@ static void build_norm(Kernel *k) {
   Node *scale = node->attrs.norm.scaled ? node->in[1] : ir_full(g, node->dtype, row, 1);
   Node *shift =
       node->attrs.norm.shifted ? node->in[node->count - 1] : ir_full(g, node->dtype, row, -0.0);
+  bool is_constant = true;
+  for (int i = 1; i < node->count; i++) is_constant &= kernel_is_constant(k, node->in[i]);
   kernel_reader(k, "read_scale", scale, row, row_lanes(k));
   kernel_reader(k, "read_shift", shift, row, row_lanes(k));
+  kernel_define(k, "CONSTANT_VECTORS", "%d", is_constant);
   kernel_define(k, "CENTERED", "%d", (int)node->attrs.norm.centered);
   kernel_float(k, "EPSILON", node->attrs.norm.epsilon);
   build_rows(k, "norm_rows", row_lanes(k));

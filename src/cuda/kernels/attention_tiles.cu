@@ -1,0 +1,293 @@
+// Flash attention in half precision for many queries. Tiles of 64 keys pass through shared memory,
+// where all warps use them. With WARPGROUPS the products are Hopper's, and the blocks of a cluster
+// take tiles in turn and merge their sums.
+#include "attention.cuh"
+#if WARPGROUPS
+#include "hopper.cuh"
+#endif
+
+constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS, TILE = 64, KEY_BLOCKS = TILE / 8;
+
+// COUNT rows in shared memory, as panels of 64 or 128 bytes, swizzled as the tensor cores expect.
+template <class Operand, int COUNT>
+struct Tile {
+  static constexpr int PIECES = (Operand::SIZE + 31) / 32 * 4, BYTES = COUNT * PIECES * 16;
+  static constexpr int PANEL = PIECES % 8 ? 64 : 128, PANEL_PIECES = PANEL / 16;
+  u32 start;
+
+  __forceinline__ u32 address(u32 row, u32 piece) const {
+    const u32 plain = row * PANEL + piece % PANEL_PIECES * 16;
+    return start + piece / PANEL_PIECES * COUNT * PANEL + (plain ^ (plain >> 3 & (PANEL - 16)));
+  }
+
+  // Tokens from `end` on are zeros.
+  __forceinline__ void fill(const Args &a, Index batch, Index head, Index first, Index end) const {
+    static_assert(COUNT * PANEL_PIECES % THREADS == 0 && THREADS / PANEL_PIECES % 8 == 0);
+    constexpr int STEP = THREADS / PANEL_PIECES;
+    const u32 row = threadIdx.x / PANEL_PIECES, column = threadIdx.x % PANEL_PIECES;
+    const T *const from = Operand::row(a, batch, first + row, head) + column * PIECE;
+    EACH (panel, PIECES / PANEL_PIECES)
+      EACH (i, COUNT / STEP) {
+        const u32 piece = panel * PANEL_PIECES + column;
+        const u32 to = address(row, column) + (panel * COUNT + i * STEP) * PANEL;
+        const Index token = first + row + i * STEP;
+        if constexpr (Operand::IS_VIEW) {
+          copy_async(to, from + (i * STEP * u64(Operand::stride(a)) + panel * PANEL_PIECES * PIECE),
+                     token < end && piece * PIECE < Operand::SIZE);
+        } else {
+          *static_cast<uint4 *>(__cvta_shared_to_generic(to)) =
+              load_piece<Operand>(a, batch, token, head, piece, token < end);
+        }
+      }
+  }
+
+  // For a warpgroup's product, from a row that is a multiple of 8.
+  __forceinline__ u64 descriptor(int row, int piece) const {
+    constexpr u64 STRIDE = 8 * PANEL / 16, SWIZZLE = PANEL == 128 ? 1 : 2;
+    const int offset = (piece / PANEL_PIECES * COUNT + row) * PANEL_PIECES + piece % PANEL_PIECES;
+    return SWIZZLE << 62 | STRIDE << 32 | ((1u << 16 | (start & 0x3ffff) >> 4) + offset);
+  }
+};
+
+using QueryTile = Tile<Query, ROWS>;
+using KeyTile = Tile<Key, TILE>;
+using ValueTile = Tile<Value, TILE>;
+constexpr int HEAD_STEPS = (Key::SIZE + 15) / 16, COLUMN_BLOCKS = ValueTile::PIECES;
+using Scores = float[KEY_BLOCKS][4];
+using Weights = u32[TILE / 16][4];
+using Mixed = float[COLUMN_BLOCKS][4];
+
+// Products may run in the background, from `start_` to `await_`.
+#if WARPGROUPS
+
+struct ByRows;  // a right operand whose rows in memory are its rows, not its columns
+WGMMA_TEXT(f16, ByRows, "k16.f32.f16.f16", ", 1, 1, 0, 1", ", 1, 1, 1")
+WGMMA_TEXT(bf16, ByRows, "k16.f32.bf16.bf16", ", 1, 1, 0, 1", ", 1, 1, 1")
+
+template <int BLOCKS, class E>
+__forceinline__ E (&flat(E (*blocks)[4]))[4 * BLOCKS] {
+  return reinterpret_cast<E(&)[4 * BLOCKS]>(*blocks);
+}
+
+// The queries stay in shared memory: held in registers across the loop, ptxas 13.0 overwrites them.
+__forceinline__ void start_scores(Scores &scores, QueryTile queries, KeyTile keys) {
+  const int top = __shfl_sync(~0u, threadIdx.x / 128 * 64, 0);
+  wgmma_begin();
+  EACH (step, HEAD_STEPS)
+    wgmma<T>(flat<KEY_BLOCKS>(scores), queries.descriptor(top, 2 * step),
+             keys.descriptor(0, 2 * step), step);
+  wgmma_commit();
+}
+
+__forceinline__ void start_mix(Mixed &mixed, Weights &weights, ValueTile values, bool adds) {
+  constexpr int BLOCKS = ValueTile::PANEL_PIECES;
+  pin(flat<TILE / 16>(weights));
+  pin(flat<COLUMN_BLOCKS>(mixed));
+  wgmma_begin();
+  EACH (step, TILE / 16)
+    EACH (panel, COLUMN_BLOCKS / BLOCKS)
+      wgmma<T, ByRows>(flat<BLOCKS>(mixed + panel * BLOCKS), weights[step],
+                       values.descriptor(16 * step, panel * BLOCKS), adds || step);
+  wgmma_commit();
+}
+
+// The mixing, which was started later, runs on.
+__forceinline__ void await_scores(Scores &scores) {
+  wgmma_wait<1>();
+  pin(flat<KEY_BLOCKS>(scores));
+}
+
+__forceinline__ void await_mix(Mixed &mixed, Weights &weights) {
+  wgmma_wait<0>();
+  pin(flat<COLUMN_BLOCKS>(mixed));
+  pin(flat<TILE / 16>(weights));
+}
+
+#else
+
+__forceinline__ void start_scores(Scores &scores, QueryTile queries, KeyTile keys) {
+  const u32 lane = threadIdx.x % 32;
+  EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] = 0;
+  EACH (step, HEAD_STEPS) {
+    u32 left[4], b[4];
+    load_matrices(left, queries.address(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
+    EACH (j, KEY_BLOCKS / 2) {
+      load_matrices(b, keys.address(16 * j + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+      EACH (i, 2) mma<T>(scores[2 * j + i], left, {b[2 * i], b[2 * i + 1]});
+    }
+  }
+}
+
+__forceinline__ void start_mix(Mixed &mixed, Weights &weights, ValueTile values, bool adds) {
+  const u32 lane = threadIdx.x % 32;
+  if (!adds)
+    EACH (i, 4 * COLUMN_BLOCKS) mixed[i / 4][i % 4] = 0;
+  EACH (step, TILE / 16)
+    EACH (n, (Value::SIZE + 15) / 16) {
+      u32 b[4];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                   : "r"(values.address(16 * step + lane % 16, 2 * n + lane / 16))
+                   : "memory");
+      EACH (i, 2) mma<T>(mixed[2 * n + i], weights[step], {b[2 * i], b[2 * i + 1]});
+    }
+}
+
+__forceinline__ void await_scores(Scores &) {}
+__forceinline__ void await_mix(Mixed &, Weights &) {}
+
+#endif
+
+template <int PENDING>
+__forceinline__ void await_tiles() {
+  await_copies<PENDING>();
+#if WARPGROUPS
+  publish_shared();
+#endif
+  __syncthreads();
+}
+
+// A mask that is the same for all queries. A lane holds two of a tile's keys.
+struct KeyMask {
+  float added[2] = {};
+
+  __forceinline__ void read(const Args &a, const Place<ROWS> &at, Index first) {
+    EACH (i, 2 / MASK_LANES) {
+      const Index key = first + threadIdx.x % 32 * 2 + i;
+      float mask[MASK_LANES];
+      read_mask(a, at.batch, at.head, 0, min(key / MASK_LANES, KEYS / MASK_LANES - 1), mask);
+      EACH (c, MASK_LANES) added[i + c] = mask[c];
+    }
+  }
+
+  // Where the keys before `end` end without their padding of -inf.
+  static __forceinline__ Index trim(const Args &a, const Place<ROWS> &at, Index end) {
+    u32 last = 0;
+#pragma unroll 4
+    for (Index first = 0; first < end; first += TILE) {
+      KeyMask mask;
+      mask.read(a, at, first);
+      if (mask.added[0] != -INFINITY || mask.added[1] != -INFINITY) last = first + TILE;
+    }
+    return min(end, Index(__reduce_max_sync(~0u, last)));
+  }
+
+  __forceinline__ void apply(const Args &a, Scores &scores) const {
+    if (__all_sync(~0u, added[0] == 0 && added[1] == 0)) {
+      EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] *= SCALE;
+      return;
+    }
+    EACH (j, KEY_BLOCKS)
+      EACH (c, 2) {
+        const float mask = __shfl_sync(~0u, added[c], 4 * j + threadIdx.x % 4);
+        EACH (half, 2) scores[j][2 * half + c] = fmaf(scores[j][2 * half + c], SCALE, mask);
+      }
+  }
+};
+
+__forceinline__ void apply_masks(const Args &a, const Place<ROWS> &at, Index first,
+                                 const KeyMask &key_mask, Scores &scores) {
+  if (MASKED && MASK_BY_KEY) key_mask.apply(a, scores);
+  if (MASKED && !MASK_BY_KEY) {
+    Masks<KEY_BLOCKS> masks;
+    masks.read(a, at, first);
+    masks.apply(a, scores);
+  }
+  hide_unseen(a, at, first, scores);
+}
+
+__forceinline__ void finish(const Args &a, const Place<ROWS> &at, const Sums<COLUMN_BLOCKS> &sums,
+                            void *memory) {
+  using Row = Partial<8 * COLUMN_BLOCKS, 8>;
+  Row *const partials = static_cast<Row *>(memory);
+  __syncthreads();
+  EACH (half, 2) {
+    Row &own = partials[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
+    const float2 statistics = sums.statistics(half);
+    if (threadIdx.x % 4 == 0) own.statistics = statistics;
+    EACH (n, COLUMN_BLOCKS)
+      store<2>(own.mixed, 4 * n + threadIdx.x % 4,
+               {{sums.mixed[n][2 * half], sums.mixed[n][2 * half + 1]}});
+  }
+#if WARPGROUPS
+  if (gridDim.y > 1) {
+    cluster_sync();
+    write_results<MOST_SPLITS>(a, at, gridDim.y, blockIdx.y * THREADS + threadIdx.x,
+                               gridDim.y * THREADS,
+                               [&](int part, int row) { return in_block(partials, part) + row; });
+    cluster_meet();
+    return;
+  }
+#endif
+  __syncthreads();
+  write_results<1>(a, at, 1, threadIdx.x, THREADS, [&](int, int row) { return partials + row; });
+}
+
+// The ring of tiles. A stage holds the keys of one turn and the values of the turn before.
+struct Stages {
+  const Args &a;
+  const Place<ROWS> &at;
+  const u32 start;
+  const Index begin = blockIdx.y * TILE, step = gridDim.y * TILE;
+  Index end = keys_seen(a, at.top + ROWS - 1);
+
+  static __forceinline__ int before(int stage) { return stage ? stage - 1 : STAGES - 1; }
+  __forceinline__ KeyTile keys(int stage) const {
+    return {start + stage * (KeyTile::BYTES + ValueTile::BYTES)};
+  }
+  __forceinline__ ValueTile values(int stage) const { return {keys(stage).start + KeyTile::BYTES}; }
+
+  // The keys from `first` on, and the values of the turn before.
+  __forceinline__ void fetch(int stage, Index first) const {
+    if (first < end) keys(stage).fill(a, at.batch, at.key_head, first, end);
+    if (first > begin && first - step < end)
+      values(stage).fill(a, at.batch, at.key_head, first - step, end);
+    commit_copies();
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    attention_tiles(const __grid_constant__ Args a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  const Place<ROWS> at(a, threadIdx.x / 32);
+  const QueryTile queries = {shared_address(memory)};
+  Stages stages = {a, at, queries.start + QueryTile::BYTES};
+  await_inputs_after(a, at.batch | at.key_head | at.top);
+
+  queries.fill(a, at.batch, at.head, at.top, QUERIES);
+  EACH (stage, STAGES - 1) stages.fetch(stage, stages.begin + stage * stages.step);
+  if (MASKED && MASK_BY_KEY && stages.end > 3 * TILE) stages.end = KeyMask::trim(a, at, stages.end);
+
+  // A turn mixes the values of the turn before while it weighs its own scores. What the first turn
+  // mixes is meaningless, and the next one does not add to it.
+  Sums<COLUMN_BLOCKS> sums;
+  Weights weights = {};
+  int stage = 0, turn = 0;
+#pragma unroll 1
+  for (Index first = stages.begin; first < stages.end; first += stages.step, turn++) {
+    KeyMask mask;
+    Scores scores;
+    await_tiles<STAGES - 2>();
+    if (MASKED && MASK_BY_KEY) mask.read(a, at, first);
+    start_scores(scores, queries, stages.keys(stage));
+    start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
+    stages.fetch(Stages::before(stage), first + (STAGES - 1) * stages.step);
+    await_scores(scores);
+    apply_masks(a, at, first, mask, scores);
+    const bool has_weight = sums.template weigh<true>(a, scores);
+    await_mix(sums.mixed, weights);
+    if (has_weight) {
+      sums.rescale();
+      EACH (i, TILE / 16) pack_weights(weights[i], scores[2 * i], scores[2 * i + 1]);
+    } else {
+      EACH (i, TILE / 4) weights[i / 4][i % 4] = 0;
+    }
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+  }
+  await_tiles<0>();
+  if (turn) {
+    start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
+    await_mix(sums.mixed, weights);
+  }
+  finish(a, at, sums, memory);
+}
