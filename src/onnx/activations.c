@@ -32,11 +32,30 @@ Node *activation_swish(Graph *g, Node *x, double alpha) {
   return gated(g, x, ir_with(g, OP_MUL, ir_widen(g, x), alpha));
 }
 
+// log(sum(exp(x))), where the largest of `x` is 0. One term is then 1, and is left to log1p: beside
+// it the others could round away, and the loss of a confident answer with them.
+static Node *log_partition(Graph *g, Node *x, uint32_t axes) {
+  Node *is_largest = ir_with(g, OP_EQ, x, 0);
+  Node *smaller = ir_select(g, is_largest, ir_float(g, x->dtype, 0), ir_unary(g, OP_EXP, x));
+  Node *ties = ir_with(g, OP_SUB, ir_reduce(g, OP_ADD, ir_cast(g, is_largest, x->dtype), axes), 1);
+  return ir_unary(g, OP_LOG1P, ir_add(g, ir_reduce(g, OP_ADD, smaller, axes), ties));
+}
+
 Node *activation_log_softmax(Graph *g, Node *x, int64_t axis) {
   uint32_t axes = axis_bit(ir_axis(g, axis, ir_rank(x)));
   Node *wide = ir_widen(g, x), *shifted = ir_sub(g, wide, ir_reduce(g, OP_MAX, wide, axes));
-  Node *sum = ir_reduce(g, OP_ADD, ir_unary(g, OP_EXP, shifted), axes);
-  return ir_cast(g, ir_sub(g, shifted, ir_unary(g, OP_LOG, sum)), x->dtype);
+  return ir_cast(g, ir_sub(g, shifted, log_partition(g, shifted, axes)), x->dtype);
+}
+
+Node *activation_log(Graph *g, Node *x) {
+  bool is_sum = x->op == OP_REDUCE && x->attrs.reduce.combine == OP_ADD && x->in[0]->op == OP_EXP;
+  if (!is_sum) return ir_unary(g, OP_LOG, x);
+  Node *shifted = x->in[0]->in[0];
+  uint32_t axes = (uint32_t)x->attrs.reduce.axes;
+  if (shifted->op != OP_SUB || !shape_same(&shifted->shape, &shifted->in[0]->shape) ||
+      shifted->in[1] != ir_reduce(g, OP_MAX, shifted->in[0], axes))
+    return ir_unary(g, OP_LOG, x);
+  return ir_cast(g, log_partition(g, ir_widen(g, shifted), axes), x->dtype);
 }
 
 static Node *clamp(Graph *g, Node *x, double low, double high) {
@@ -128,9 +147,6 @@ const Activation *activation_find(const char *name) {
 }
 
 Node *activation_apply(Graph *g, const Activation *activation, Node *x) {
-  // These round once in any type, and stay one node for the patterns that look for them.
-  bool is_one_node = activation->function == relu || activation->function == sigmoid ||
-                     activation->function == plain_tanh;
-  return ir_cast(g, activation->function(g, is_one_node ? x : ir_widen(g, x), activation),
-                 x->dtype);
+  Node *operand = activation->function == relu ? x : ir_widen(g, x);  // it is exact in any type
+  return ir_cast(g, activation->function(g, operand, activation), x->dtype);
 }

@@ -11,6 +11,8 @@ Node *activation_tanh_gelu(Graph *g, Node *x);
 Node *activation_softplus(Graph *g, Node *x);
 Node *activation_swish(Graph *g, Node *x, double alpha);  // x * sigmoid(alpha * x)
 Node *activation_log_softmax(Graph *g, Node *x, int64_t axis);
+// log(x). If `x` is the sum of a log-softmax that is spelled out, it is as accurate as that one.
+Node *activation_log(Graph *g, Node *x);
 
 typedef struct Activation Activation;
 

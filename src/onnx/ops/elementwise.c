@@ -1,6 +1,7 @@
 // Arithmetic, comparison and logic.
 #include <math.h>
 
+#include "onnx/activations.h"
 #include "onnx/indexing.h"
 #include "onnx/registry.h"
 #include "onnx/storage_types.h"
@@ -32,6 +33,11 @@ static Node *is_odd(Graph *g, Node *x) { return ir_cast(g, ir_with(g, OP_AND, x,
 static void lower_unary(Lowering *l) {
   claim_elementwise(l);
   output(l, 0, ir_unary(l->g, (Op)l->variant, input(l, 0)));
+}
+
+static void lower_log(Lowering *l) {
+  claim_elementwise(l);
+  output(l, 0, activation_log(l->g, input(l, 0)));
 }
 
 // Opset 9 lets it take integers.
@@ -208,7 +214,7 @@ const OnnxOp elementwise_ops[] = {
     {"", "Round", 11, OPSET_REVIEWED, 1, lower_unary, OP_ROUND},
     {"", "Sqrt", 1, OPSET_REVIEWED, 1, lower_unary, OP_SQRT},
     {"", "Exp", 1, OPSET_REVIEWED, 1, lower_unary, OP_EXP},
-    {"", "Log", 1, OPSET_REVIEWED, 1, lower_unary, OP_LOG},
+    {"", "Log", 1, OPSET_REVIEWED, 1, lower_log},
     {"", "Sin", 7, OPSET_REVIEWED, 1, lower_unary, OP_SIN},
     {"", "Cos", 7, OPSET_REVIEWED, 1, lower_unary, OP_COS},
     {"", "Tan", 7, OPSET_REVIEWED, 1, lower_unary, OP_TAN},

@@ -3,17 +3,10 @@
 
 #include "onnx/activations.h"
 #include "onnx/numerics.h"
+#include "onnx/quantization.h"
 #include "onnx/registry.h"
 
-// A weight is stored as [out, in], the layout of OP_LINEAR.
-static bool outputs_first(const OnnxNode *node, int rank, int64_t *out_perm) {
-  const OnnxAttr *transposed = onnx_attr(node, "transB");
-  out_perm[0] = !(transposed && transposed->ints[0]);
-  out_perm[1] = !out_perm[0];
-  return rank == 2;
-}
-
-static const WeightLayout linear_weight = {1, outputs_first, .stacks = true};
+static const WeightLayout linear_weight = {1, store_outputs_first, .stacks = true};
 
 static Node *product(Lowering *l, Node *a, Node *b) {
   bool is_linear = input_is_constant(l, 1) && ir_rank(b) == 2;

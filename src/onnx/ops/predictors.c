@@ -43,6 +43,7 @@ static Node *transformed(Graph *g, Node *scores, Transform transform) {
 
 // A lone score of the second class, with one for the first before it.
 static Node *for_both_classes(Graph *g, Node *score, Transform transform) {
+  if (transform == LOGISTIC) score = ir_unary(g, OP_SIGMOID, score);
   Node *both = ir_concat2(g, complement(g, score), score, 1);
   return transform == PROBIT ? probit(g, both) : both;
 }
@@ -82,16 +83,12 @@ static void lower_linear_classifier(Lowering *l) {
   Transform transform = attr_transform(l);
   attr_ignore(l, "multi_class");  // it tells how the model was trained
   int count = intercepts.count ? intercepts.count : labels.count;
-  if (count > 1 && count != labels.count) decline(l, "its labels and intercepts differ in number");
+  bool is_pair = count == 1 && labels.count == 2;
+  if (count != labels.count && !is_pair) decline(l, "its labels and intercepts differ in number");
   claim(l);
   Graph *g = l->g;
   Node *scores = linear_scores(l, coefficients, intercepts, count);
-  bool is_pair = count == 1 && labels.count == 2;
-  if (count == 1) {
-    output_labels(l, is_pair ? labels : (Ints){2, (int64_t[]){0, 1}}, is_positive(g, scores));
-  } else {
-    output_labels(l, labels, ir_argmax(g, scores, 1, false));
-  }
+  output_labels(l, labels, is_pair ? is_positive(g, scores) : ir_argmax(g, scores, 1, false));
   output(l, 1, (is_pair ? for_both_classes : transformed)(g, scores, transform));
 }
 
