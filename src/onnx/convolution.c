@@ -170,6 +170,8 @@ Pool pool_over(Graph *g, const Node *x, const Window *window) {
     if (window->ceil_mode)  // but no window starts in the padding at the end
       outputs = sym_min(g, sym_plus(g, sym_ceil_div(g, room, stride), 1),
                         sym_ceil_div(g, sym_add(g, along.size, along.before), stride));
+    // ONNX's shape inference rounds towards 0: a kernel a little larger than the input fits once.
+    if (guard_negative(g, room)) outputs = sym_plus(g, sym_ceil_div(g, room, stride), 1);
     if (guard_negative(g, outputs))
       ir_fail(g, "the kernel is larger than input %s", shape_text(g, &x->shape));
     pool.along[i] = along;

@@ -26,6 +26,8 @@ typedef enum { STRETCH, NOT_LARGER, NOT_SMALLER } Aspect;
 
 // From this size on, float32 cannot hold a coordinate and its half.
 enum { FLOAT_COORDINATES = 1 << 23 };
+// A coordinate this close to a half is one, but for the rounding of the scale.
+#define TIE_WIDTH 1e-6
 
 typedef struct {
   Filter filter;
@@ -96,6 +98,7 @@ static Node *coordinates(Graph *g, const Settings *s, const Axis *a, DType type)
       return ir_div(g, ir_mul(g, x, ir_sym(g, type, sym_plus(g, a->from, -1))),
                     ir_sym(g, type, sym_max(g, sym_plus(g, a->to, -1), sym_int(g, 1))));
     case HALF_PIXEL_SYMMETRIC: {
+      if (!a->scale) return ir_with(g, OP_SUB, center, 0.5);
       Node *from = ir_sym(g, type, a->from);
       Node *covered = ir_div(g, ir_sym(g, type, a->to), ir_mul(g, scale, from));
       Node *margin = ir_mul(g, ir_with(g, OP_DIV, from, 2), ir_sub(g, ir_int(g, type, 1), covered));
@@ -138,8 +141,8 @@ static Node *resize_nearest(Graph *g, const Settings *s, const Axis *a, Node *x)
   Node *place = coordinates(g, s, a, F32), *index = whole_number(g, place);
   if (rounding != DOWN) {
     Node *past = ir_sub(g, place, ir_unary(g, OP_FLOOR, place));
-    Node *threshold = ir_float(g, past->dtype, rounding == UP ? 0 : 0.5);
-    Node *up = ir_binary(g, rounding == HALF_UP ? OP_LE : OP_LT, threshold, past);
+    double tie = rounding == HALF_UP ? 0.5 - TIE_WIDTH : 0.5 + TIE_WIDTH;
+    Node *up = ir_binary(g, OP_LT, ir_float(g, past->dtype, rounding == UP ? 0 : tie), past);
     index = ir_add(g, index, ir_cast(g, up, I64));
   }
   return ir_gather(g, x, clamp_index(g, index, a->from), a->axis);
