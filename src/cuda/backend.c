@@ -180,6 +180,7 @@ static Status finish(DeviceFrame *frame) {
 }
 
 static const BackendMethods methods = {
+    .stages_host_memory = true,
     .destroy = destroy,
     .keeps = keeps,
     .compile = compile,

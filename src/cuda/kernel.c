@@ -161,6 +161,14 @@ static void add_steps(Kernel k, void (*build)(Kernel *k)) {
 
 void add_copy_step(Scheduler *s, Node *node, Buffer *buffer) {
   add_steps((Kernel){.s = s, .root = node, .output = buffer}, build_map);
+  Sym *offset;
+  Node *source = dense_source(s->g, node, &offset);
+  if (source->op != OP_ARG || !sym_is(offset, 0)) return;
+  Step *step = s->schedule->steps.items[s->schedule->steps.count - 1];
+  for (int i = 0; i < step->operands.count; i++) {
+    if (step->operands.items[i].buffer == buffer_of(s, source)) step->copy_from = i;
+    if (step->operands.items[i].buffer == buffer) step->copy_to = i;
+  }
 }
 
 void add_kernel_steps(Scheduler *s, Node *root) {

@@ -64,6 +64,7 @@ Status launch_copy(Launch *launch, void *to, const void *from, size_t bytes) {
 }
 
 Status launch_kernel_step(Launch *launch, const Step *step, uint64_t *words) {
+  if (step->copy_from != step->copy_to && words[step->copy_from] == words[step->copy_to]) return OK;
   const Variant *variant = step->variants.items;
   while (variant->condition && !sym_eval(variant->condition, launch->bindings)) variant++;
   unsigned grid[3];

@@ -55,6 +55,8 @@ struct Step {
   VEC(Operand) operands;
   VEC(Variant) variants;
   const void *data;  // for `launch`
+  // Of a plain copy: the words with its two addresses. It does nothing if they are equal.
+  int copy_from, copy_to;
 };
 
 typedef struct Schedule {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/explanation.h"
+#include "ep/device_tensors.h"
 #include "ep/import.h"
 #include "runtime/program.h"
 
@@ -20,8 +21,6 @@ typedef struct {
   size_t copy_count;
 } Invocation;
 
-typedef Status AddTensor(void *sink, const HostTensor *tensor);
-
 static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
   ONNXTensorElementDataType element;
   const int64_t *dims;
@@ -32,7 +31,7 @@ static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
   HostTensor tensor = {.dtype = dtype_from_ort(element), .rank = (int)rank};
   for (size_t i = 0; i < rank; i++) tensor.dims[i] = dims[i];
   TRY(ORT(GetTensorData, value, (const void **)&tensor.data));
-  return add(sink, &tensor);
+  return add(sink, &tensor, is_device_tensor(value));
 }
 
 static Status read_sequence(Invocation *call, const OrtValue *value, AddTensor *add, void *sink) {
@@ -66,11 +65,12 @@ static Status read_input(void *context, int index, AddTensor *add, void *sink,
 }
 
 static Status make_output(void *context, int index, const int64_t *dims, int rank,
-                          void **out_data) {
+                          Memory *out_memory) {
   const Invocation *call = context;
   OrtValue *value;
   TRY(ORT(KernelContext_GetOutput, call->context, index, dims, rank, &value));
-  return ORT(GetTensorMutableData, value, out_data);
+  out_memory->on_device = is_device_tensor(value);
+  return ORT(GetTensorMutableData, value, &out_memory->data);
 }
 
 static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContext *context) {

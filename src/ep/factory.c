@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "ep/allocator.h"
+#include "ep/device_tensors.h"
 #include "ep/provider.h"
 #include "ep/selection.h"
 #include "onnxruntime_ep_mlx.h"
@@ -16,6 +17,7 @@ enum { NVIDIA_ID = 0x10DE };
 typedef struct {
   OrtEpFactory base;
   char *name;
+  bool device_tensors;
   OrtHardwareDevice *invented[MAX_GPUS];  // for the GPUs that ONNX Runtime does not list
 } Factory;
 
@@ -51,17 +53,22 @@ typedef struct {
   size_t *count;
 } Offer;
 
-static Status offer(const Offer *o, const OrtHardwareDevice *hardware, int device_id) {
+// `gpu` is NULL for the CPU.
+static Status offer(const Offer *o, const OrtHardwareDevice *hardware, Gpu *gpu) {
+  const OrtMemoryInfo *memory = NULL;
+  if (o->factory->device_tensors) TRY(device_memory_info(gpu, &memory));
+  if (gpu && !memory) TRY(result_memory_info(&memory));
   char number[16];
-  snprintf(number, sizeof number, "%d", device_id);
+  snprintf(number, sizeof number, "%d", gpu ? gpu->index : 0);
   OrtKeyValuePairs *options;
   ort->CreateKeyValuePairs(&options);
   ort->AddKeyValuePair(options, "device_id", number);
   Status status = from_ort(
       ort_ep->CreateEpDevice(&o->factory->base, hardware, NULL, options, &o->devices[*o->count]));
   ort->ReleaseKeyValuePairs(options);
-  *o->count += !status;
-  return status;
+  TRY(status);
+  OrtEpDevice *device = o->devices[(*o->count)++];
+  return memory ? from_ort(ort_ep->EpDevice_AddAllocatorInfo(device, memory)) : OK;
 }
 
 static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType type,
@@ -75,21 +82,19 @@ static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType typ
   return NULL;
 }
 
-static Status offer_gpu(const Offer *o, const Gpu *gpu, OrtHardwareDevice **invented) {
+static Status offer_gpu(const Offer *o, Gpu *gpu, OrtHardwareDevice **invented) {
   const OrtHardwareDevice *hardware = listed(o, OrtHardwareDeviceType_GPU, gpu->pci_bus_id);
   if (!hardware && !*invented)
     TRY(from_ort(ort_ep->CreateHardwareDevice(OrtHardwareDeviceType_GPU, NVIDIA_ID, gpu->index,
                                               "NVIDIA", NULL, invented)));
-  const OrtMemoryInfo *results;
-  TRY(result_memory_info(&results));
-  TRY(offer(o, hardware ? hardware : *invented, gpu->index));
-  return from_ort(ort_ep->EpDevice_AddAllocatorInfo(o->devices[*o->count - 1], results));
+  return offer(o, hardware ? hardware : *invented, gpu);
 }
 
 static Status offer_devices(const Offer *o, size_t most) {
   // Of the options, only the environment's are known yet. A session reports a bad one.
   Options options;
   status_free(options_parse(o->factory->name, NULL, 0, &options));
+  o->factory->device_tensors = options.device_tensors;
   Gpu *gpus = NULL;
   int count = 0;
   if (options.device != DEVICE_CPU && options.device != DEVICE_OFF)
@@ -97,7 +102,7 @@ static Status offer_devices(const Offer *o, size_t most) {
   for (int i = 0; i < count && *o->count < most; i++)
     TRY(offer_gpu(o, &gpus[i], &o->factory->invented[i]));
   const OrtHardwareDevice *cpu = listed(o, OrtHardwareDeviceType_CPU, NULL);
-  return !count && cpu && most ? offer(o, cpu, 0) : OK;
+  return !count && cpu && most ? offer(o, cpu, NULL) : OK;
 }
 
 static OrtStatus *get_devices(OrtEpFactory *factory, const OrtHardwareDevice *const *hardware,
@@ -114,7 +119,8 @@ static OrtStatus *create_ep(OrtEpFactory *factory, const OrtHardwareDevice *cons
                             const OrtSessionOptions *session, const OrtLogger *logger,
                             OrtEp **out_ep) {
   (void)hardware, (void)metadata, (void)count;
-  return to_ort(provider_create(get_name(factory), session, logger, out_ep));
+  return to_ort(provider_create(get_name(factory), ((Factory *)factory)->device_tensors, session,
+                                logger, out_ep));
 }
 
 static void release_ep(OrtEpFactory *factory, OrtEp *ep) {
@@ -125,7 +131,8 @@ static void release_ep(OrtEpFactory *factory, OrtEp *ep) {
 static OrtStatus *create_allocator(OrtEpFactory *factory, const OrtMemoryInfo *info,
                                    const OrtKeyValuePairs *options, OrtAllocator **out_allocator) {
   (void)factory, (void)options;
-  *out_allocator = info ? result_allocator() : NULL;
+  OrtAllocator *on_device = info ? device_allocator(info) : NULL;
+  *out_allocator = on_device ? on_device : info ? result_allocator() : NULL;
   return NULL;
 }
 
@@ -134,8 +141,7 @@ static void release_allocator(OrtEpFactory *factory, OrtAllocator *allocator) {
 }
 
 static OrtStatus *create_transfer(OrtEpFactory *factory, OrtDataTransferImpl **out_transfer) {
-  (void)factory;
-  *out_transfer = NULL;
+  *out_transfer = ((Factory *)factory)->device_tensors ? device_transfer() : NULL;
   return NULL;
 }
 

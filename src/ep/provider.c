@@ -5,6 +5,7 @@
 
 #include "ep/claim.h"
 #include "ep/compute.h"
+#include "ep/device_tensors.h"
 #include "ep/selection.h"
 #include "mlx/backend.h"
 
@@ -97,6 +98,20 @@ static void warn_of_unbuilt(const Provider *provider) {
                 *options->trace ? "trace" : "gpu_capture");
 }
 
+// ONNX Runtime asks where tensors live when the library is registered.
+static Status match_registration(const Provider *provider, bool device_tensors) {
+  if (provider->options.device_tensors != device_tensors)
+    return fail(STATUS_INVALID,
+                "device_tensors is %d, but the library was registered with %d: set "
+                "ONNXRUNTIME_EP_MLX_DEVICE_TENSORS before registering it",
+                !device_tensors, device_tensors);
+  if (device_tensors && provider->options.device != DEVICE_OFF && !has_device_memory(provider->gpu))
+    return fail(STATUS_INVALID,
+                "device tensors were registered for another device: set "
+                "ONNXRUNTIME_EP_MLX_DEVICE before registering the library");
+  return OK;
+}
+
 static Status configure(Provider *provider, const OrtSessionOptions *session) {
   OrtKeyValuePairs *pairs;
   TRY(ORT(GetSessionOptionsConfigEntries, session, &pairs));
@@ -108,8 +123,8 @@ static Status configure(Provider *provider, const OrtSessionOptions *session) {
   return status;
 }
 
-Status provider_create(const char *name, const OrtSessionOptions *session, const OrtLogger *logger,
-                       OrtEp **out_ep) {
+Status provider_create(const char *name, bool device_tensors, const OrtSessionOptions *session,
+                       const OrtLogger *logger, OrtEp **out_ep) {
   Provider *provider = malloc(sizeof *provider);
   if (!provider) return out_of_memory();
   *provider = (Provider){.base = {.ort_version_supported = ORT_API_VERSION,
@@ -120,6 +135,7 @@ Status provider_create(const char *name, const OrtSessionOptions *session, const
                          .name = strdup(name),
                          .logger = logger_from_ort(logger)};
   Status status = provider->name ? configure(provider, session) : out_of_memory();
+  if (!status) status = match_registration(provider, device_tensors);
   if (status) provider_destroy(&provider->base);
   *out_ep = status ? NULL : &provider->base;
   return status;

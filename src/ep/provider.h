@@ -3,6 +3,7 @@
 
 #include "ep/api.h"
 
-MUST_USE Status provider_create(const char *name, const OrtSessionOptions *session,
-                                const OrtLogger *logger, OrtEp **out_ep);
+MUST_USE Status provider_create(const char *name, bool device_tensors,
+                                const OrtSessionOptions *session, const OrtLogger *logger,
+                                OrtEp **out_ep);
 void provider_destroy(OrtEp *ep);

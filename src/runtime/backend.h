@@ -19,10 +19,17 @@ typedef struct Memory {
 
 typedef struct Call {
   Bindings *bindings;
-  const Memory *args, *results;  // as the region lists them; results overlap nothing
+  // As the region lists them, aligned to 16 bytes on the device. A result overlaps nothing, unless
+  // it is exactly the argument that `overwritten_args` names for it.
+  const Memory *args, *results;
 } Call;
 
+// For each result, the argument in whose memory it may be computed, or -1: the result is that
+// argument with updates in place (`op_overwrites`), and nothing else needs the old value.
+const int *overwritten_args(Graph *g, const Region *region);
+
 typedef struct BackendMethods {
+  bool stages_host_memory;  // it has read all host arguments before it writes a host result
   void (*destroy)(Backend *backend);
 
   // Whether it has a kernel for a node that could also be decomposed. It may record guards.

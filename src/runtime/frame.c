@@ -71,15 +71,65 @@ static Status create_result(Frame *frame, const Plan *plan, const PlanResult *re
   TRY(tensor_create(result->dtype, result->shape.rank, dims, out_tensor));
   Tensor *tensor = *out_tensor;
   tensor->hints = result->hints;
-  TRY(result->output >= 0
-          ? io->output(io->context, result->output, dims, tensor->rank, &tensor->memory.data)
-          : tensor_allocate(&frame->device, tensor,
-                            result->source == FROM_DEVICE && !result->to_host));
-  const Node *node = result->node;
-  for (int64_t i = 0; result->source == FROM_HOST && i < shape_count_now(&node->shape); i++)
-    scalar_store(tensor->memory.data, node->dtype, i,
-                 sym_eval(node->elements[i], &frame->bindings));
-  return OK;
+  if (result->output >= 0)
+    return io->output(io->context, result->output, dims, tensor->rank, &tensor->memory);
+  return tensor_allocate(&frame->device, tensor, result->source == FROM_DEVICE && !result->to_host);
+}
+
+// Whether the back end cannot write a caller's output where it is.
+static bool needs_detour(const Frame *frame, const Plan *plan, const PlanResult *result,
+                         Memory memory) {
+  if (result->output < 0 || (!memory.on_device && frame->device.methods->stages_host_memory))
+    return false;
+  const char *start = memory.data;
+  for (int i = 0; i < plan->arg_tensors.count; i++) {
+    const Memory *arg = &frame->memories[i];
+    bool overlaps =
+        start < (char *)arg->data + arg->bytes && (char *)arg->data < start + memory.bytes;
+    if (overlaps && (start != arg->data || plan->overwritten[result->index] != i)) return true;
+  }
+  return !is_aligned(memory);
+}
+
+static Status write_host_result(Frame *frame, const Node *node, Memory memory) {
+  if (!memory.bytes) return OK;
+  void *elements = memory.on_device ? malloc(memory.bytes) : memory.data;
+  if (!elements) return out_of_memory();
+  for (int64_t i = 0; i < shape_count_now(&node->shape); i++)
+    scalar_store(elements, node->dtype, i, sym_eval(node->elements[i], &frame->bindings));
+  if (!memory.on_device) return OK;
+  Status status = frame->device.methods->copy(frame->device.frame, memory.data,
+                                              (Memory){elements, memory.bytes, false});
+  free(elements);
+  return status;
+}
+
+static Status run_executable(Frame *frame, const Plan *plan, Memory *results) {
+  const Device *device = &frame->device;
+  for (int i = 0; i < plan->results.count; i++) {
+    const PlanResult *result = &plan->results.items[i];
+    Memory memory = frame->results[i]->memory;
+    if (result->source != FROM_DEVICE) continue;
+    if (needs_detour(frame, plan, result, memory)) {
+      memory.on_device = true;
+      TRY(device->methods->allocate(device->frame, memory.bytes, &memory.data));
+    }
+    results[result->index] = memory;
+  }
+  return device->methods->run(device->frame, plan->executable,
+                              &(Call){&frame->bindings, frame->memories, results});
+}
+
+// Only now, as a caller's output may be one of the inputs. `status` is that of the run.
+static Status deliver_result(Frame *frame, const PlanResult *result, Memory place,
+                             const Memory *results, Status status) {
+  const Device *device = &frame->device;
+  if (result->source == FROM_HOST && !status) return write_host_result(frame, result->node, place);
+  Memory computed = result->source == FROM_DEVICE ? results[result->index] : place;
+  if (!computed.data || computed.data == place.data) return status;
+  if (!status) status = device->methods->copy(device->frame, place.data, computed);
+  device->methods->deallocate(device->frame, computed.data, computed.bytes);
+  return status;
 }
 
 static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
@@ -87,13 +137,14 @@ static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *i
   for (int i = 0; i < plan->arg_tensors.count; i++)
     args[i] = input_tensor(frame, plan, plan->arg_tensors.items[i])->memory;
   for (int i = 0; i < plan->results.count; i++) {
-    const PlanResult *result = &plan->results.items[i];
-    TRY(create_result(frame, plan, result, io, &frame->results[i]));
-    if (result->source == FROM_DEVICE) results[result->index] = frame->results[i]->memory;
+    results[i] = (Memory){0};
+    TRY(create_result(frame, plan, &plan->results.items[i], io, &frame->results[i]));
   }
-  if (!plan->executable) return OK;
-  return frame->device.methods->run(frame->device.frame, plan->executable,
-                                    &(Call){&frame->bindings, args, results});
+  Status status = plan->executable ? run_executable(frame, plan, results) : OK;
+  for (int i = 0; i < plan->results.count; i++)
+    status =
+        deliver_result(frame, &plan->results.items[i], frame->results[i]->memory, results, status);
+  return status;
 }
 
 static bool grows_in_place(const PlanSlot *output) {

@@ -151,6 +151,7 @@ static void compile(void *context) {
   pass_hoist(g, &plan->region, compute_constants, c);
   prepare(plan, backend, &plan->region);
   set_arguments(plan, true);
+  plan->overwritten = overwritten_args(g, &plan->region);
   plan->executable = backend->methods->compile(backend, g, &plan->region);
   counters.lowerings++;
   if (backend->methods->explain) backend->methods->explain(plan->executable);

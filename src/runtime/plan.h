@@ -62,6 +62,7 @@ typedef struct Plan {
 
   Region region;
   VEC(int) arg_tensors;    // for each argument of the region
+  const int *overwritten;  // for each result of the region
   Executable *executable;  // NULL if the device has nothing to do
   VEC(Constant *) tables;
   VEC(struct Derived *) derived;

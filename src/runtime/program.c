@@ -112,30 +112,37 @@ static void return_frame(Program *program, Frame *frame) {
 typedef struct {
   Slot *slot;
   const Hints *hints;
+  const Device *device;
 } InputSink;
 
-static Status add_input_tensor(void *context, const HostTensor *given) {
+static Status add_input_tensor(void *context, const HostTensor *given, bool on_device) {
   const InputSink *sink = context;
   Tensor *tensor;
   DType dtype = dtype_bits(given->dtype) < 8 ? given->dtype : dtype_carrier(given->dtype);
   TRY(slot_create_tensor(sink->slot, dtype, given->rank, given->dims, &tensor));
   tensor->hints = *sink->hints;
-  tensor->memory.data = given->data;
-  return OK;
+  Memory memory = {given->data, tensor->memory.bytes, on_device};
+  if (is_aligned(memory)) {
+    tensor->memory = memory;
+    return OK;
+  }
+  TRY(tensor_allocate(sink->device, tensor, true));
+  return sink->device->methods->copy(sink->device->frame, tensor->memory.data, memory);
 }
 
 static Status set_inputs(Program *program, Frame *frame, const ProgramIo *io, uint64_t *token) {
   const OnnxValues *inputs = &program->model->graph.inputs;
   for (int i = 0; i < inputs->count; i++) {
     Slot *slot = frame_slot(frame, inputs->items[i]->id);
-    Status status = io->input(io->context, i, add_input_tensor,
-                              &(InputSink){slot, &program->input_hints[i]}, &slot->kind);
+    Status status =
+        io->input(io->context, i, add_input_tensor,
+                  &(InputSink){slot, &program->input_hints[i], &frame->device}, &slot->kind);
     if (status) return annotate(status, "input '%s'", inputs->items[i]->name);
   }
   Slot *slot = frame_slot(frame, program->cache.context.code.token_slot);
   slot->kind = VALUE_TENSOR;
   return add_input_tensor(&(InputSink){slot, &(Hints){.symbolic = false}},
-                          &(HostTensor){U64, 1, {2}, token});
+                          &(HostTensor){U64, 1, {2}, token}, false);
 }
 
 static Status run_segments(Program *program, Frame *frame, const ProgramIo *io) {

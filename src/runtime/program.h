@@ -6,13 +6,17 @@
 
 typedef struct Program Program;
 
-// The caller's side of one run. Inputs and outputs are numbered as in the model's graph.
+// Takes one tensor of an input. With `on_device`, its data is in the back end's memory.
+typedef Status AddTensor(void *sink, const HostTensor *tensor, bool on_device);
+
+// The caller's side of one run. Inputs and outputs are numbered as in the model's graph, and may
+// share their memory.
 typedef struct ProgramIo {
   void *context;
   // Hands each tensor of an input to `add`, and gives the input's kind. The data lasts for the run.
-  Status (*input)(void *context, int index, Status (*add)(void *sink, const HostTensor *tensor),
-                  void *sink, ValueKind *out_kind);
-  Status (*output)(void *context, int index, const int64_t *dims, int rank, void **out_data);
+  Status (*input)(void *context, int index, AddTensor *add, void *sink, ValueKind *out_kind);
+  // Sets where the output goes; its size is known.
+  Status (*output)(void *context, int index, const int64_t *dims, int rank, Memory *out_memory);
 } ProgramIo;
 
 // Takes over `arena`, which holds `model`, also on failure. Copies the constants.

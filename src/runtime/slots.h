@@ -35,6 +35,10 @@ typedef struct Device {
   DeviceFrame *frame;
 } Device;
 
+static inline bool is_aligned(Memory memory) {
+  return !memory.on_device || !memory.bytes || (uintptr_t)memory.data % 16 == 0;
+}
+
 // With one reference, and no memory yet.
 MUST_USE Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor **out_tensor);
 MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);

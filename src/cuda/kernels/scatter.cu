@@ -11,6 +11,8 @@ extern "C" __global__ void scatter(const __grid_constant__ Args a) {
   await_inputs();
   if (at >= SIZE) return;
   const Index row = row_of(a, at);
+  // The rows may be the caller's, so nothing is written once an index has failed its check.
+  if (*static_cast<volatile u32 *>(&a.status->is_set)) return;
   T &element = OUTPUT[row * WIDTH + at % WIDTH];
   Wide<T> update[1];
 #ifdef COMBINE

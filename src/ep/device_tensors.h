@@ -1,0 +1,17 @@
+// With the option device_tensors, ONNX Runtime keeps tensors in our memory: it gets an allocator
+// and a data transfer. Both last as long as the process, as tensors may. On MLX's CPU that memory
+// is the host's, but ONNX Runtime treats it as a GPU's all the same.
+#pragma once
+
+#include "cuda/driver.h"
+#include "ep/api.h"
+
+// `gpu` is NULL for MLX's CPU, here and below.
+MUST_USE Status device_memory_info(Gpu *gpu, const OrtMemoryInfo **out_info);
+bool has_device_memory(const Gpu *gpu);
+
+OrtAllocator *device_allocator(
+    const OrtMemoryInfo *info);  // NULL if it is no device memory of ours
+OrtDataTransferImpl *device_transfer(void);
+
+bool is_device_tensor(const OrtValue *value);

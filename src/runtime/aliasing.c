@@ -1,0 +1,27 @@
+// Which results may be computed in the memory of an argument, as when a cache is both past and
+// present.
+#include "runtime/backend.h"
+
+static int overwritten_arg(const Region *region, const int *users, const Node *node) {
+  bool is_updated = false;
+  for (; node->op != OP_ARG;
+       node = node->in[node->op == OP_RESHAPE ? 0 : op_overwrites(node->op)]) {
+    if (node->op != OP_RESHAPE && op_overwrites(node->op) < 0) return -1;
+    if (is_updated && users[node->id] > 1) return -1;
+    is_updated |= node->op != OP_RESHAPE;
+  }
+  for (int i = 0; users[node->id] == 1 && i < region->args.count; i++)
+    if (region->args.items[i] == node) return i;
+  return -1;
+}
+
+const int *overwritten_args(Graph *g, const Region *region) {
+  NodeList order = region_order(g, region);
+  int *users = NEW(g->arena, int, g->node_count), *args = NEW(g->arena, int, region->results.count);
+  FOR_EACH (node, order)
+    for (int i = 0; i < (*node)->count; i++) users[(*node)->in[i]->id]++;
+  FOR_EACH (result, region->results) users[(*result)->id]++;
+  for (int i = 0; i < region->results.count; i++)
+    args[i] = overwritten_arg(region, users, region->results.items[i]);
+  return args;
+}
