@@ -47,6 +47,15 @@ def test_kernels_compile(driver, architecture):
     assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
 
 
+def test_float64_takes_our_kernels_even_without_enable_compile(driver):
+    code = """
+from harness import *
+feed = {"x": np.ones((4, 4))}
+print(lowered(model([node("Exp", "x", "y")], [feed]), feed, enable_compile=False))
+"""
+    assert re.findall(r"^step (\w+)", driver.run(code), re.MULTILINE) == ["map"]
+
+
 def test_the_disk_cache_survives_damage_and_trusts_no_one_else(driver):
     def compiled():
         code = "from test_cuda_planning import *; print_encoder(depth=0)\n"

@@ -15,7 +15,19 @@ static Node *sort_updates(Rewriter *r, Node *scatter) {
                                ir_gather(g, scatter->in[2], order, 0)});
 }
 
+// argsort(float64 x) -> argsort(an int64 that sorts as x does), as MLX has no float64 here.
+static Node *sort_doubles_as_integers(Rewriter *r, Node *sort) {
+  Graph *g = r->g;
+  Node *x = sort->in[0];
+  if (x->dtype != F64) return NULL;
+  Node *size = ir_bitcast(g, ir_unary(g, OP_ABS, x), I64);
+  Node *key = ir_select(g, ir_with(g, OP_LT, x, 0), ir_unary(g, OP_NEG, size), size);
+  key = ir_select(g, ir_is_nan(g, x), ir_int(g, I64, INT64_MAX), key);
+  return ir_argsort(g, key, sort->attrs.argsort.axis);
+}
+
 void adapt_to_kernels(Graph *g, Region *region) {
-  static const Rule rules[] = {{OP_SCATTER, sort_updates}, {0}};
+  static const Rule rules[] = {
+      {OP_SCATTER, sort_updates}, {OP_ARGSORT, sort_doubles_as_integers}, {0}};
   rewrite(g, region, rules, NULL);
 }

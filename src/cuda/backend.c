@@ -53,7 +53,7 @@ static void build_executable(void *context) {
   Region region = *c->region;
   region.results.items =
       arena_copy(c->g->arena, region.results.items, region.results.count * sizeof(Node *));
-  if (c->target->options->enable_compile) adapt_to_kernels(c->g, &region);
+  if (schedule_uses_kernels(c->target, c->g, &region)) adapt_to_kernels(c->g, &region);
   c->executable->schedule = schedule_create(c->g, c->target, &region, INT_MAX, modules);
   arena_check(c->g->arena, modules_load(modules->items, modules->count));
 }

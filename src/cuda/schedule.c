@@ -3,9 +3,12 @@
 #include "mlx/tape.h"
 
 bool schedule_keeps(const Target *target, Graph *g, Node *node) {
-  if (!target->options->enable_compile)
-    return node->dtype != F64 && mlx_keeps(node, target->gpu->index);
+  if (!target->options->enable_compile) return mlx_keeps(node, target->gpu->index);
   return find_kernel_op(target, g, node);
+}
+
+bool schedule_uses_kernels(const Target *target, Graph *g, const Region *region) {
+  return target->options->enable_compile || !mlx_can_play(g, region, target->gpu->index);
 }
 
 Sym *node_bytes(Graph *g, const Node *node) {
@@ -141,7 +144,7 @@ Schedule *schedule_create(Graph *g, const Target *target, const Region *region, 
   Buffer **results = NEW(g->arena, Buffer *, region->results.count);
   for (int i = 0; i < region->results.count; i++)
     results[i] = new_buffer(&s, (Buffer){IN_RESULT, .index = i});
-  if (target->options->enable_compile) {
+  if (schedule_uses_kernels(target, g, region)) {
     add_all_steps(&s, region, order, results, first_unaligned);
   } else {
     add_mlx_step(&s, region, results);

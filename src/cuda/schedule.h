@@ -72,6 +72,8 @@ typedef VEC(Module *) Modules;
 // Results from `first_unaligned` on may lie at any multiple of their size.
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
                           Modules *modules);
+// False for a region that runs as plain MLX, which has no float64 here.
+bool schedule_uses_kernels(const Target *target, Graph *g, const Region *region);
 // Rewrites the nodes whose kernels want their operands prepared. It comes before scheduling.
 void adapt_to_kernels(Graph *g, Region *region);
 void schedule_print(const Schedule *schedule, int indent, Text *text);
