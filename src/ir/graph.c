@@ -6,6 +6,7 @@
 
 #include "ir/fold.h"
 #include "ir/fused.h"
+#include "ir/packed.h"
 #include "ir/recurrence.h"
 
 const OpInfo op_info[OP_COUNT] = {

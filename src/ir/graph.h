@@ -108,6 +108,12 @@ typedef union Attrs {
   struct {
     int64_t bits;
   } unpack;
+  struct {
+    int64_t bits, block, has_zeros, has_bias;
+  } packed_linear;
+  struct {
+    int64_t bits, axis, block;
+  } dequantize;
 } Attrs;
 
 struct Node {
