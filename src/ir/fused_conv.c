@@ -1,7 +1,7 @@
 // Convolution.
-#include <inttypes.h>
+#include "ir/fused_conv.h"
 
-#include "ir/fused.h"
+#include <inttypes.h>
 
 // How many input elements the windows of a convolution span along one spatial axis.
 static Sym *conv_span(Graph *g, Sym *outputs, Sym *taps, int64_t stride, int64_t dilation) {
@@ -46,19 +46,23 @@ Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
   return ir_node(g, &proto);
 }
 
+Node *conv_windows(Graph *g, const Node *conv, Node *x, int axis) {
+  int64_t stride = conv->attrs.conv.stride[axis], dilation = conv->attrs.conv.dilation[axis];
+  Sym *outputs = ir_dim(g, conv, axis + 1), *taps = ir_dim(g, conv->in[1], axis + 1);
+  Sym *before = conv->attrs.conv.before[axis];
+  Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation),
+                       sym_add(g, before, ir_dim(g, x, axis + 1)));
+  x = ir_pad(g, x, axis + 1, before, sym_max(g, after, sym_int(g, 0)), NULL);
+  return ir_windows(g, x, axis + 1, outputs, taps, sym_int(g, stride), sym_int(g, dilation));
+}
+
 // For each group, the matrix of windows times the matrix of filters.
 Node *decompose_conv(Graph *g, Node *node) {
   Node *x = node->in[0], *weight = node->in[1];
   int axes = ir_rank(x) - 2;
   int64_t perm[MAX_RANK] = {0};
   for (int i = axes - 1; i >= 0; i--) {
-    int64_t stride = node->attrs.conv.stride[i], dilation = node->attrs.conv.dilation[i];
-    Sym *outputs = ir_dim(g, node, i + 1), *taps = ir_dim(g, weight, i + 1),
-        *before = node->attrs.conv.before[i];
-    Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation),
-                         sym_add(g, before, ir_dim(g, x, i + 1)));
-    x = ir_pad(g, x, i + 1, before, sym_max(g, after, sym_int(g, 0)), NULL);
-    x = ir_windows(g, x, i + 1, outputs, taps, sym_int(g, stride), sym_int(g, dilation));
+    x = conv_windows(g, node, x, i);
     perm[1 + i] = 1 + 2 * i;
     perm[1 + axes + i] = 2 + 2 * i;
   }

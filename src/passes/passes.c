@@ -3,8 +3,24 @@
 
 #include "passes/rewrite.h"
 
+static bool has_convolution(Graph *g, const Region *region) {
+  NodeList order = region_order(g, region);
+  FOR_EACH (node, order)
+    if ((*node)->op == OP_CONV || (node_region(*node) && has_convolution(g, node_region(*node))))
+      return true;
+  return false;
+}
+
+static void arrange_convolutions(Graph *g, Region *region) {
+  if (!has_convolution(g, region)) return;
+  sink_transposes(g, region);
+  fuse_norms(g, region);  // those over the channels, which are now last
+  align_channels(g, region);
+}
+
 void pass_fuse(Graph *g, Region *region) {
-  static void (*const fusions[])(Graph *, Region *) = {fuse_norms, fuse_attention, fuse_linears};
+  static void (*const fusions[])(Graph *, Region *) = {fuse_norms, fuse_attention,
+                                                       arrange_convolutions, fuse_linears};
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);
     region_verify(g, region);

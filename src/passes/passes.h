@@ -8,6 +8,8 @@ void pass_fuse(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
+void sink_transposes(Graph *g, Region *region);
+void align_channels(Graph *g, Region *region);
 
 // Computes `values`, which depend on constants alone, and sets `out_constants`. `keys` identify
 // the values across the plans of a session.

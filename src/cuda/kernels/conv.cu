@@ -1,0 +1,272 @@
+// Convolution as a matrix product on tensor cores. A row is the window of one output position,
+// gathered as it is copied to shared memory; a column is a filter. The depth goes by in slabs of
+// 128 bytes, and is split among the gridDim.y blocks of a cluster. Their sums meet in shared
+// memory, in a fixed order, where the epilogue reads them as whole rows.
+#include "conv_multiply.cuh"
+#include "prefetch.cuh"
+
+constexpr int ROWS_AT_ONCE = THREADS / 8, OWN_ROWS = TILE_M / ROWS_AT_ONCE, SUM_STRIDE = TILE_N + 8;
+constexpr Index TAPS = TAPS_Z * TAPS_Y * TAPS_X, DEPTH = TAPS * INPUTS, CHANNELS = GROUPS * INPUTS;
+constexpr Index SLAB = 128 / sizeof(T), SLABS = (DEPTH + SLAB - 1) / SLAB;
+// The sums take the place of the stages. Those from the cluster arrive behind both.
+constexpr int SUM_BYTES = TILE_M * SUM_STRIDE * sizeof(float), BARRIER_AT = INBOX_AT + SUM_BYTES;
+
+// A place in the input, or a step from one. Coordinates in the padding wrap around.
+struct Place {
+  Index z, y, x, offset;
+};
+
+__forceinline__ Place window_of(const Args &a, Index row, Index group) {
+  const Index line = row / OUT_X, plane = line / OUT_Y;
+  const Index z = plane % OUT_Z * STRIDE_Z - BEFORE_Z, y = line % OUT_Y * STRIDE_Y - BEFORE_Y,
+              x = row % OUT_X * STRIDE_X - BEFORE_X;
+  const Index position = IS_POINTWISE ? row : ((plane / OUT_Z * IN_Z + z) * IN_Y + y) * IN_X + x;
+  return {z, y, x, position * CHANNELS + group * INPUTS};
+}
+
+__forceinline__ Place step_of(const Args &a, Index k) {
+  const Index tap = k / INPUTS;
+  const Index z = TAPS_Z > 1 ? tap / (TAPS_Y * TAPS_X) * DILATION_Z : 0,
+              y = tap / TAPS_X % TAPS_Y * DILATION_Y, x = tap % TAPS_X * DILATION_X;
+  return {z, y, x, ((z * IN_Y + y) * IN_X + x) * CHANNELS + k % INPUTS};
+}
+
+__forceinline__ bool is_inside(const Args &a, const Place &window, const Place &step) {
+  return (!PADDED_Z || window.z + step.z < IN_Z) && (!PADDED_Y || window.y + step.y < IN_Y) &&
+         (!PADDED_X || window.x + step.x < IN_X);
+}
+
+// Where a thread's part of a slab lies from its windows, and a bit for each that holds it.
+struct Reach {
+  Index offset;
+  u32 inside;
+};
+
+// Copies this thread's 16 bytes of each of its rows, swizzled.
+struct Fetcher {
+  u32 to;
+  Index first, steps;  // the block's slabs
+  Index filter, last_filter;
+  Place windows[OWN_ROWS];
+
+  __forceinline__ Index depth_of(Index step) const {
+    return (first + step) * SLAB + threadIdx.x % 8 * (SLAB / 8);
+  }
+
+  __forceinline__ bool exists(Index step) const {
+    return DEPTH % SLAB == 0 || depth_of(step) < DEPTH;
+  }
+
+  __forceinline__ void weights(const Args &a, Index step, u32 stage) const {
+    EACH (i, OWN_FILTERS)
+      if (has_filter(i))
+        copy_async(to + stage + (TILE_M + i * ROWS_AT_ONCE) * 128,
+                   WEIGHT + (min(filter + i * ROWS_AT_ONCE, last_filter) * DEPTH + depth_of(step)),
+                   exists(step));
+  }
+
+  // Those of the weights that the first stages have no room for.
+  __forceinline__ void prefetch_weights(const Args &a) const {
+    for (Index step = STAGES + threadIdx.x % 8; step < steps; step += 8)
+      EACH (i, OWN_FILTERS)
+        prefetch(WEIGHT +
+                 (min(filter + i * ROWS_AT_ONCE, last_filter) * DEPTH + (first + step) * SLAB));
+  }
+
+  __forceinline__ Reach reach_of(const Args &a, Index step) const {
+    const Place tap = step_of(a, depth_of(step));
+    Reach reach = {tap.offset};
+    EACH (i, OWN_ROWS) reach.inside |= (exists(step) && is_inside(a, windows[i], tap)) << i;
+    return reach;
+  }
+
+  __forceinline__ void inputs(const Args &a, Reach reach, u32 stage) const {
+    EACH (i, OWN_ROWS) {
+      const u32 address = to + stage + i * ROWS_AT_ONCE * 128;
+      const T *from = INPUT + Index(windows[i].offset + reach.offset);
+      // Taps that share lines of memory share them in L1.
+      if (TAPS > 1 && INPUTS < SLAB) copy_async_cached(address, from, reach.inside >> i & 1);
+      if (TAPS == 1 || INPUTS >= SLAB) copy_async(address, from, reach.inside >> i & 1);
+    }
+  }
+};
+
+// Has the compiler compute a value here, where it would wait until the value is needed.
+template <class Value>
+__forceinline__ void compute_now(Value &value) {
+  if constexpr (sizeof value == 4) asm volatile("" : "+r"(value));
+}
+
+// The first stages are on their way already.
+__forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetcher &fetcher) {
+  const Index steps = fetcher.steps;
+  await_copies<STAGES - 1>();
+  multiplier.prepare(0, 0);
+  u32 stage = 0, before = 0;
+#pragma unroll 1
+  for (Index step = 0; step < steps; step++) {
+    __syncthreads();
+    if (IN_BACKGROUND) multiplier.multiply(stage, step);
+    if (SLABS > STAGES && step && step - 1 + STAGES < steps) {
+      fetcher.weights(a, step - 1 + STAGES, before);
+      fetcher.inputs(a, fetcher.reach_of(a, step - 1 + STAGES), before);
+    }
+    if (step) commit_copies();
+    if (!IN_BACKGROUND) multiplier.multiply(stage, step);
+    before = stage;
+    stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+    if (step + 1 < steps) {
+      await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
+      multiplier.prepare(stage, step + 1);
+    }
+    multiplier.settle(step + STAGES < steps);
+  }
+  multiplier.end();
+}
+
+__forceinline__ void store_sums(const Sums &sums, float *shared) {
+  __syncthreads();
+  EACH (i, BLOCKS_M)
+    EACH (half, 2)
+      EACH (j, BLOCKS_N) {
+        const int row = (i * WARPS + threadIdx.x / 32) * 16 + half * 8 + threadIdx.x % 32 / 4;
+        store(shared + row * SUM_STRIDE + j * 8, threadIdx.x % 4,
+              Lanes<float, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
+      }
+}
+
+#if SPLITS
+__forceinline__ void expect_sums(u32 shared) {
+  if (!threadIdx.x) {
+    barrier_init(shared + BARRIER_AT, 1);
+    barrier_expect(shared + BARRIER_AT, SUM_BYTES);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  cluster_meet();
+}
+
+// Each block gets its share of the rows from all, as [block, row, column].
+__forceinline__ void exchange_sums(u32 shared, int blocks, int share) {
+  publish_shared();
+  __syncthreads();
+  const u32 bytes = share * SUM_STRIDE * sizeof(float);
+  if (threadIdx.x < blocks) {
+    u32 other;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(shared), "r"(threadIdx.x));
+    asm volatile(
+        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+        "[%3];" ::"r"(other + INBOX_AT + blockIdx.y * bytes),
+        "r"(shared + threadIdx.x * bytes), "r"(bytes), "r"(other + BARRIER_AT)
+        : "memory");
+  }
+  barrier_wait(shared + BARRIER_AT, 0);
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// A block's sums must stay until the others have them.
+__forceinline__ void leave_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+#else
+__forceinline__ void expect_sums(u32) {}
+__forceinline__ void exchange_sums(u32, int, int) {}
+__forceinline__ void leave_cluster() {}
+#endif
+
+// For an element that came out as NaN, which an infinite or huge operand can make it falsely.
+__noinline__ float plain_product(const Args &a, Index row, Index filter) {
+  const Place window = window_of(a, row, filter / OUTPUTS);
+  float sum = 0;
+#pragma unroll 1
+  for (Index k = 0; k < DEPTH && sum == sum; k++) {
+    const Place step = step_of(a, k);
+    const float x =
+        is_inside(a, window, step) ? widen(INPUT[Index(window.offset + step.offset)]) : 0;
+    sum += x * widen(WEIGHT[filter * DEPTH + k]);
+  }
+  return sum;
+}
+
+constexpr int ACROSS = TILE_N / LANES, DOWN = THREADS / ACROSS, ROUNDS = (TILE_M + DOWN - 1) / DOWN;
+
+// Finishes `rows` rows from `top`. Several go through the epilogue before any is stored, and
+// without branches, so that its loads are in flight together.
+template <int BATCH>
+__forceinline__ void finish(const Args &a, const float *sums, int blocks, int share, Index top,
+                            int rows, Index column) {
+#pragma unroll 1
+  for (int first = threadIdx.x / ACROSS; first < rows; first += BATCH * DOWN) {
+    float totals[BATCH][LANES] = {};
+#pragma unroll 2
+    for (int block = 0; block < blocks; block++)
+      EACH (i, BATCH) {
+        const int row = min(first + i * DOWN, rows - 1);
+        const float *from = sums + (block * share + row) * SUM_STRIDE;
+        const auto sum = load<LANES>(from, threadIdx.x % ACROSS);
+        EACH (lane, LANES) totals[i][lane] += sum.lanes[lane];
+      }
+    if constexpr (same_type<T, float>) {
+      float all = 0;
+      EACH (i, BATCH * LANES) all += totals[i / LANES][i % LANES];
+      if (all != all)
+        EACH (i, BATCH)
+          EACH (lane, LANES)
+            if (totals[i][lane] != totals[i][lane])
+              totals[i][lane] =
+                  plain_product(a, top + min(first + i * DOWN, rows - 1), column + lane);
+    }
+    decltype(write_value(a, 0, 0, totals[0])) results[BATCH];
+    EACH (i, BATCH)
+      results[i] = write_value(a, top + min(first + i * DOWN, rows - 1), column / LANES, totals[i]);
+    EACH (i, BATCH)
+      if (first + i * DOWN < rows)
+        write_store(a, top + first + i * DOWN, column / LANES, results[i]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    conv(const __grid_constant__ Args a) {
+  extern __shared__ __align__(1024) float shared[];
+  constexpr Index TILES_ACROSS = (OUTPUTS + TILE_N - 1) / TILE_N;
+  const u32 stages = shared_address(shared);
+  const int blocks = SPLITS ? gridDim.y : 1, shift = __popc(blocks - 1), row = threadIdx.x / 8;
+  const Index group = blockIdx.x / TILES_ACROSS % GROUPS, end = (group + 1) * OUTPUTS;
+  const Index top = Index(blockIdx.x) / (TILES_ACROSS * GROUPS) * TILE_M;
+  const Index edge = group * OUTPUTS + blockIdx.x % TILES_ACROSS * TILE_N;
+  const Index column = edge + threadIdx.x % ACROSS * LANES;
+  const Index rank = SPLITS ? blockIdx.y : 0, share = TILE_M >> shift, own_top = top + rank * share;
+  const int rows = threadIdx.x < ACROSS * DOWN && column < end && own_top < ROWS
+                       ? min(share, ROWS - own_top)
+                       : 0;
+
+  const Index first = SLABS * rank >> shift;
+  Fetcher fetcher = {stages + own_chunk(), first, (SLABS * (rank + 1) >> shift) - first, edge + row,
+                     end - 1};
+  if (!CONSTANT_WEIGHTS) await_inputs();
+  EACH (s, STAGES)
+    if (s < fetcher.steps) fetcher.weights(a, s, s * STAGE_BYTES);
+  if (top == 0) fetcher.prefetch_weights(a);
+  if (rows) PREFETCH_BIASES(column);
+  EACH (i, OWN_ROWS) {
+    fetcher.windows[i] = window_of(a, min(top + row + i * ROWS_AT_ONCE, ROWS - 1), group);
+    compute_now(fetcher.windows[i].offset);
+  }
+  Reach reaches[STAGES];
+  EACH (s, STAGES) {
+    reaches[s] = fetcher.reach_of(a, s);
+    if (TAPS > 1) compute_now(reaches[s].offset), compute_now(reaches[s].inside);
+  }
+  if (blocks > 1) expect_sums(stages);
+  if (CONSTANT_WEIGHTS) await_inputs();
+
+  EACH (s, STAGES) {
+    if (s < fetcher.steps) fetcher.inputs(a, reaches[s], s * STAGE_BYTES);
+    commit_copies();
+  }
+  Multiplier multiplier = {stages};
+  multiply(a, multiplier, fetcher);
+  store_sums(multiplier.sums, shared);
+  blocks > 1 ? exchange_sums(stages, blocks, share) : __syncthreads();
+  constexpr int MOST = SPLITS ? (ROUNDS + 1) / 2 : ROUNDS;
+  finish<(MOST < 8 ? MOST : 8)>(a, shared + (blocks > 1 ? INBOX_AT / 4 : 0), blocks, share, own_top,
+                                rows, column);
+  if (blocks > 1) leave_cluster();
+}

@@ -1,0 +1,232 @@
+// Convolutions: as matrix products on tensor cores, or directly where a group has few inputs. The
+// weight's shape is compiled in, and the input's is an argument.
+//
+// Floor for one small image: a launch (0.8 us) and a trip to L2 for the input and one for a
+// residual, as the weights load while the kernel before still runs; about 2 us. For many images it
+// is the larger of the arithmetic and the bytes. Direct convolution is bound by its bytes.
+#include <inttypes.h>
+
+#include "cuda/kernel.h"
+
+// A convolution with three spatial axes; those that the node lacks come first, and are 1 long.
+typedef struct {
+  int64_t groups, inputs, outputs;  // the channels of one group
+  int64_t taps[MAX_CONV_AXES], stride[MAX_CONV_AXES], dilation[MAX_CONV_AXES];
+  Sym *in[MAX_CONV_AXES], *out[MAX_CONV_AXES], *before[MAX_CONV_AXES];
+  Sym *rows;      // output positions
+  int64_t depth;  // the weights of one filter
+} Geometry;
+
+static Geometry geometry_of(Graph *g, const Node *node) {
+  Node *weight = node->in[1];
+  int axes = ir_rank(node) - 2;
+  Geometry c = {.groups = node->attrs.conv.groups,
+                .rows = shape_product(g, &node->shape, 0, axes + 1)};
+  c.depth = c.inputs = guard_value(g, ir_dim(g, weight, -1));
+  c.outputs = guard_value(g, ir_dim(g, weight, 0)) / c.groups;
+  for (int i = 0; i < MAX_CONV_AXES; i++) {
+    int own = i - (MAX_CONV_AXES - axes);
+    c.depth *= c.taps[i] = own < 0 ? 1 : guard_value(g, ir_dim(g, weight, own + 1));
+    c.stride[i] = own < 0 ? 1 : node->attrs.conv.stride[own];
+    c.dilation[i] = own < 0 ? 1 : node->attrs.conv.dilation[own];
+    c.in[i] = own < 0 ? sym_int(g, 1) : ir_dim(g, node->in[0], own + 1);
+    c.out[i] = own < 0 ? sym_int(g, 1) : ir_dim(g, node, own + 1);
+    c.before[i] = own < 0 ? sym_int(g, 0) : node->attrs.conv.before[own];
+  }
+  return c;
+}
+
+// Whether a window may reach outside the input along an axis.
+static bool is_padded(Graph *g, const Geometry *c, int axis) {
+  Sym *last = sym_plus(g, sym_times(g, sym_plus(g, c->out[axis], -1), c->stride[axis]),
+                       (c->taps[axis] - 1) * c->dilation[axis]);
+  return !sym_is(c->before[axis], 0) || !sym_is(sym_less(g, last, c->in[axis]), 1);
+}
+
+static void define_axis(Kernel *k, const Geometry *c, int axis) {
+  Arena *arena = k->g->arena;
+  char name = "ZYX"[axis];
+  kernel_size(k, arena_format(arena, "IN_%c", name), c->in[axis]);
+  kernel_size(k, arena_format(arena, "OUT_%c", name), c->out[axis]);
+  kernel_size(k, arena_format(arena, "BEFORE_%c", name), c->before[axis]);
+  kernel_size(k, arena_format(arena, "TAPS_%c", name), sym_int(k->g, c->taps[axis]));
+  kernel_size(k, arena_format(arena, "STRIDE_%c", name), sym_int(k->g, c->stride[axis]));
+  kernel_size(k, arena_format(arena, "DILATION_%c", name), sym_int(k->g, c->dilation[axis]));
+  kernel_define(k, arena_format(arena, "PADDED_%c", name), "%d", is_padded(k->g, c, axis));
+}
+
+// Adds a prefetch of element `i` of each weight of `size` elements that the epilogue reads, from
+// `node` down, through at most `*budget` nodes.
+static void add_prefetches(Kernel *k, Node *node, Sym *size, int *budget, Text *text) {
+  if (node == k->node || (*budget)-- <= 0) return;
+  if (node->op == OP_CONST && sym_same(ir_size(k->g, node), size))
+    text_add(text, "prefetch((const %s *)%s + (i)), ", cuda_type(node->dtype),
+             kernel_word(k, address_of(k->s, node)));
+  if (node != k->root && is_stored(k->s, node)) return;
+  for (int i = 0; i < node->count; i++) add_prefetches(k, node->in[i], size, budget, text);
+}
+
+static void define_convolution(Kernel *k, const Geometry *c, int lanes) {
+  Graph *g = k->g;
+  Node *node = k->node;
+  Sym *channels = sym_int(g, c->groups * c->outputs);
+  kernel_type(k, "T", node->dtype);
+  kernel_size(k, "GROUPS", sym_int(g, c->groups));
+  kernel_size(k, "INPUTS", sym_int(g, c->inputs));
+  kernel_size(k, "OUTPUTS", sym_int(g, c->outputs));
+  for (int axis = 0; axis < MAX_CONV_AXES; axis++) define_axis(k, c, axis);
+  kernel_define(k, "LANES", "%d", lanes);
+  kernel_define(k, "CONSTANT_WEIGHTS", "%d", kernel_is_constant(k, node->in[1]));
+  kernel_input(k, "INPUT", node->in[0]);
+  kernel_input(k, "WEIGHT", node->in[1]);
+  kernel_writer(k, "write", SHAPE(c->rows, channels), lanes);
+  Text prefetches = {.arena = g->arena};
+  add_prefetches(k, k->root, channels, &(int){32}, &prefetches);
+  kernel_define(k, "PREFETCH_BIASES(i)", "(%svoid())", text_chars(&prefetches));
+}
+
+// ---- On tensor cores
+
+typedef struct {
+  int rows, columns, warps;
+  int resident;  // this many blocks fit a multiprocessor
+  bool splits;
+} Tile;
+
+enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8, LEAST_SLABS = 3, LEAST_SPLIT_SLABS = 12 };
+
+static bool accepts_product(const Target *target, Graph *g, Node *node) {
+  (void)target;
+  return dtype_accumulator(node->dtype) == F32 &&
+         geometry_of(g, node).inputs * dtype_size(node->dtype) % 16 == 0;
+}
+
+static bool is_hopper(const Kernel *k) { return k->target->gpu->architecture == 90; }
+
+static int64_t slab_count(const Kernel *k, const Geometry *c) {
+  return ceil_div(c->depth * dtype_size(k->node->dtype), SLAB_BYTES);
+}
+
+// The narrowest tile that covers a group's outputs as often as `tile` does.
+static Tile narrowed(const Kernel *k, const Geometry *c, Tile tile) {
+  static const int widths[] = {8, 16, 24, 32, 48, 64, 96, 128, 192, 256};
+  int64_t needed = ceil_div(c->outputs, ceil_div(c->outputs, tile.columns));
+  const int *width = widths;
+  while (*width < needed || (!is_hopper(k) && *width % 16)) width++;
+  tile.columns = *width;
+  return tile;
+}
+
+static Sym *tile_count(Graph *g, const Geometry *c, Tile tile) {
+  return sym_times(g, sym_ceil_div(g, c->rows, sym_int(g, tile.rows)),
+                   ceil_div(c->outputs, tile.columns) * c->groups);
+}
+
+static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
+  enum { RESERVED_BYTES = 1024, BARRIER_BYTES = 8 };
+  int stage_bytes = (tile.rows + tile.columns) * SLAB_BYTES;
+  int low_bytes = is_hopper(k) && k->node->dtype == F32 ? 2 * tile.columns * SLAB_BYTES : 0;
+  int sum_bytes = tile.rows * (tile.columns + 8) * (int)sizeof(float);
+  int behind = tile.splits ? sum_bytes + BARRIER_BYTES : 0;
+  int room = (k->target->gpu->shared_bytes + RESERVED_BYTES) / tile.resident - RESERVED_BYTES;
+  int64_t fitting = max64((room - low_bytes - behind) / stage_bytes, 2);
+  int stages = (int)min64(min64(fitting, MOST_STAGES), slab_count(k, c));
+  int front = (int)max64(stages * stage_bytes + low_bytes, sum_bytes);
+  const char *defines = arena_format(
+      k->g->arena,
+      "constexpr int TILE_M = %d, TILE_N = %d, WARPS = %d, STAGES = %d, RESIDENT = %d, "
+      "INBOX_AT = %d;\n#define SPLITS %d\n",
+      tile.rows, tile.columns, tile.warps, stages, tile.resident, front, tile.splits);
+  return (Variant){
+      .name = "conv",
+      .defines = defines,
+      .grid = {tile_count(k->g, c, tile)},
+      .threads = 32 * tile.warps,
+      .shared_bytes = tile.resident == 1 ? (int)max64(room, front + behind) : front + behind};
+}
+
+// Where `condition` holds. The blocks of a cluster split the depth, up to `most_blocks` in all.
+static void add_tile(Kernel *k, const Geometry *c, Tile tile, Sym *condition, int most_blocks) {
+  Graph *g = k->g;
+  int64_t slabs = slab_count(k, c);
+  tile.splits &= is_hopper(k) && slabs >= LEAST_SPLIT_SLABS;
+  Variant variant = variant_of(k, c, tile);
+  for (int blocks = MOST_SPLIT; tile.splits && blocks > 1; blocks /= 2) {
+    Variant split = variant;
+    Sym *fits = sym_less(g, variant.grid[0], sym_int(g, most_blocks / blocks + 1));
+    split.condition = sym_mul(g, condition, fits);
+    split.grid[1] = sym_int(g, blocks);
+    split.cluster[0] = split.cluster[2] = 1, split.cluster[1] = blocks;
+    if (slabs >= (int64_t)blocks * LEAST_SLABS) kernel_variant(k, split);
+  }
+  variant.condition = condition;
+  kernel_variant(k, variant);
+}
+
+static void build_product(Kernel *k) {
+  Graph *g = k->g;
+  Geometry c = geometry_of(g, k->node);
+  DType dtype = k->node->dtype;
+  bool is_pointwise = c.depth == c.inputs;
+  for (int i = 0; i < MAX_CONV_AXES; i++) is_pointwise &= c.stride[i] == 1 && !is_padded(g, &c, i);
+  define_convolution(k, &c, kernel_lanes(k, sym_int(g, c.outputs), 16 / dtype_size(dtype)));
+  kernel_size(k, "ROWS", c.rows);
+  kernel_define(k, "IS_POINTWISE", "%d", is_pointwise);
+  kernel_define(k, "EXACT", "%d", dtype == F32 && k->target->options->precision == PRECISION_EXACT);
+  kernel_define(k, "HOPPER", "%d", is_hopper(k));
+  int multiprocessors = k->target->gpu->multiprocessors;
+  Tile large = {128, dtype == F32 || !is_hopper(k) ? 64 : 128, is_hopper(k) ? 8 : 4, 2};
+  Tile medium = {large.rows, large.columns, large.warps, 1, true}, small = {64, 32, 4, 2, true};
+  large = narrowed(k, &c, large), medium = narrowed(k, &c, medium), small = narrowed(k, &c, small);
+  Sym *tiles = tile_count(g, &c, large);
+  add_tile(k, &c, large, sym_less(g, sym_int(g, multiprocessors), tiles), 0);
+  if (slab_count(k, &c) >= LEAST_SPLIT_SLABS)
+    add_tile(k, &c, medium, sym_less(g, sym_int(g, multiprocessors / 4), tiles), multiprocessors);
+  add_tile(k, &c, small, sym_int(g, 1), multiprocessors);
+}
+
+// ---- Directly
+
+enum {
+  DIRECT_THREADS = 128,
+  DIRECT_LANES = 4,
+  MOST_SLAB_THREADS = 8,
+  MOST_RUN = 4,
+  MOST_SPAN = 20
+};
+
+static bool accepts_direct(const Target *target, Graph *g, Node *node) {
+  int64_t bytes = geometry_of(g, node).depth * MOST_SLAB_THREADS * DIRECT_LANES * 4;
+  return dtype_accumulator(node->dtype) == F32 && bytes <= target->gpu->shared_bytes;
+}
+
+static void build_direct(Kernel *k) {
+  Graph *g = k->g;
+  Geometry c = geometry_of(g, k->node);
+  int64_t channels = c.groups * c.outputs;
+  int lanes = kernel_lanes(k, sym_int(g, c.inputs == 1 && c.outputs == 1 ? channels : c.outputs),
+                           DIRECT_LANES);
+  int64_t slabs = ceil_div(channels / lanes, MOST_SLAB_THREADS);
+  int slab_threads = (int)ceil_div(channels / lanes, slabs), runs = DIRECT_THREADS / slab_threads;
+  bool overlaps = (MOST_RUN - 1) * c.stride[2] + (c.taps[2] - 1) * c.dilation[2] < MOST_SPAN;
+  int run = overlaps ? MOST_RUN : 1;
+  define_convolution(k, &c, lanes);
+  kernel_size(k, "BATCH", ir_dim(g, k->node, 0));
+  kernel_define(k, "RUN", "%d", run);
+  kernel_define(k, "TAPS_AT_ONCE", "%" PRId64, overlaps ? c.taps[2] : 1);
+  kernel_define(k, "SLAB_THREADS", "%d", slab_threads);
+  kernel_define(k, "THREADS", "%d", slab_threads * runs);
+  Sym *lines = shape_product(g, &k->node->shape, 0, ir_rank(k->node) - 2);
+  Sym *all_runs = sym_mul(g, lines, sym_ceil_div(g, c.out[2], sym_int(g, run)));
+  kernel_variant(
+      k, (Variant){.name = "conv_direct",
+                   .grid = {sym_times(g, sym_ceil_div(g, all_runs, sym_int(g, runs)), slabs)},
+                   .threads = slab_threads * runs,
+                   .shared_bytes = (int)c.depth * slab_threads * lanes * 4});
+}
+
+const KernelOp conv_kernels[] = {
+    {OP_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true},
+    {OP_CONV, accepts_direct, build_direct, .in_memory = 3, .has_epilogue = true},
+    {0},
+};

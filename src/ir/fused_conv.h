@@ -1,0 +1,7 @@
+// What the passes need of a convolution node.
+#pragma once
+
+#include "ir/fused.h"
+
+// `x`, with spatial axis `axis` of the node's input padded and split into outputs and taps.
+Node *conv_windows(Graph *g, const Node *conv, Node *x, int axis);

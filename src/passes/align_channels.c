@@ -1,0 +1,57 @@
+// Matrix units take input channels in runs of 16 bytes, so convolutions get whole runs.
+#include "ir/fused_conv.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+// Groups with fewer input channels than this are not worth a matrix product.
+enum { FEW_CHANNELS = 8 };
+
+static int64_t missing_channels(Graph *g, const Node *conv) {
+  int64_t run = 16 / dtype_size(conv->dtype);
+  if (dtype_accumulator(conv->dtype) != F32) return 0;
+  return (run - guard_value(g, ir_dim(g, conv->in[1], -1)) % run) % run;
+}
+
+// conv(x, w) -> conv(windows of x, w), where the taps of the last axis have joined the channels.
+// An image's three channels and seven taps so fill 21 places of 24, in place of 3 of 8.
+static Node *gather_taps(Rewriter *r, Node *conv) {
+  Graph *g = r->g;
+  Node *weight = conv->in[1];
+  int rank = ir_rank(conv), axis = rank - 3;
+  if (conv->attrs.conv.groups > 1 || !missing_channels(g, conv)) return NULL;
+  int64_t taps = guard_value(g, ir_dim(g, weight, -2));
+  if (guard_value(g, ir_dim(g, weight, -1)) >= FEW_CHANNELS || taps == 1 ||
+      taps > FEW_CHANNELS * conv->attrs.conv.stride[axis])
+    return NULL;
+  Node gathered = *conv;
+  gathered.attrs.conv.stride[axis] = gathered.attrs.conv.dilation[axis] = 1;
+  gathered.attrs.conv.before[axis] = sym_int(g, 0);
+  Node *x = ir_flatten(g, conv_windows(g, conv, conv->in[0], axis), rank - 1, rank + 1);
+  weight = ir_unsqueeze(g, ir_flatten(g, weight, rank - 2, rank), -2);
+  return ir_rebuild(g, &gathered, (Node *[]){x, weight});
+}
+
+static Node *with_zeros(Graph *g, Node *x, int64_t groups, int64_t count) {
+  int rank = ir_rank(x);
+  Shape shape = x->shape;
+  shape.dim[rank - 1] = sym_int(g, groups);
+  shape_push(g, &shape, sym_div(g, ir_dim(g, x, -1), sym_int(g, groups)));
+  x = ir_pad(g, ir_reshape(g, x, shape), -1, sym_int(g, 0), sym_int(g, count), NULL);
+  return ir_flatten(g, x, rank - 1, rank + 1);
+}
+
+// conv(x, w) -> conv(pad(x), pad(w))
+static Node *pad_channels(Rewriter *r, Node *conv) {
+  Graph *g = r->g;
+  int64_t missing = missing_channels(g, conv), groups = conv->attrs.conv.groups;
+  if (!missing || (groups > 1 && guard_value(g, ir_dim(g, conv->in[1], -1)) < FEW_CHANNELS))
+    return NULL;
+  return ir_rebuild(g, conv,
+                    (Node *[]){with_zeros(g, conv->in[0], groups, missing),
+                               with_zeros(g, conv->in[1], 1, missing)});
+}
+
+void align_channels(Graph *g, Region *region) {
+  static const Rule rules[] = {{OP_CONV, gather_taps}, {OP_CONV, pad_channels}, {0}};
+  rewrite(g, region, rules, NULL);
+}

@@ -1,0 +1,119 @@
+"""Convolutions at the edges of their tiles, and networks that stay channels last."""
+
+import re
+
+import numpy as np
+import pytest
+from harness import (
+    F16,
+    F32,
+    F64,
+    check,
+    compare,
+    ints,
+    lowered,
+    model,
+    node,
+    normal,
+    reference,
+    seeded,
+    session,
+)
+
+# inputs, outputs, taps, attributes, and the batch and spatial sizes of each feed
+CASES = {
+    "pointwise": (64, 72, [1, 1], {}, [(1, 7, 9), (1, 8, 8), (1, 5, 13), (3, 67, 65)]),
+    "deep": (136, 40, [3, 3], {"pads": [1] * 4}, [(1, 7, 7), (1, 23, 25), (2, 31, 27), (2, 80, 79)]),
+    "whole slabs": (128, 128, [3, 1], {"pads": [1, 0, 2, 0], "strides": [2, 2]}, [(1, 9, 9), (3, 125, 131)]),
+    "stem": (3, 16, [7, 7], {"pads": [3] * 4, "strides": [2, 2]}, [(1, 1, 1), (2, 31, 34)]),
+    "patches": (3, 24, [4, 4], {"strides": [4, 4]}, [(1, 16, 12), (2, 19, 9)]),
+    "odd channels": (13, 1, [7], {"pads": [9, 2], "dilations": [3]}, [(1, 65), (2, 6001)]),
+    "groups": (40, 36, [3], {"group": 4, "auto_pad": "SAME_UPPER", "strides": [2]}, [(1, 64), (2, 131)]),
+    "volume": (8, 10, [2, 3, 2], {"pads": [1, 0, 1, 0, 2, 1]}, [(1, 3, 4, 5), (2, 5, 3, 8)]),
+    "depthwise": (44, 44, [3, 3], {"group": 44, "pads": [1] * 4}, [(1, 1, 3), (2, 17, 9)]),
+    "wide taps": (
+        6,
+        6,
+        [7, 7],
+        {"group": 6, "pads": [3] * 4, "strides": [1, 2]},
+        [(1, 4, 4), (2, 9, 23)],
+    ),
+    "dilated depthwise": (5, 10, [3], {"group": 5, "dilations": [9], "pads": [9, 9]}, [(1, 5), (2, 70)]),
+    "narrow groups": (12, 16, [2, 2, 3], {"group": 4, "pads": [1] * 6}, [(1, 2, 3, 4), (2, 3, 2, 7)]),
+}
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+@pytest.mark.parametrize("name", CASES)
+def test_convolution_with_bias_residual_and_activation(name, dtype):
+    inputs, outputs, taps, attributes, sizes = CASES[name]
+    random = seeded(name)
+    shape = (outputs, inputs // attributes.get("group", 1), *taps)
+    weights = {
+        "w": normal(random, *shape, dtype=dtype, scale=np.prod(shape[1:]) ** -0.5),
+        "b": normal(random, outputs, dtype=dtype),
+    }
+    feeds = [{"x": normal(random, batch, inputs, *size, dtype=dtype)} for batch, *size in sizes]
+    nodes = [node("Conv", "x w b", "c", **attributes), node("Conv", "x v", "d", **attributes)]
+    nodes += [node("Add", "c d", "sum"), node("Relu", "sum", "y")]
+    weights["v"] = weights["w"][::-1]
+    check(nodes, feeds, constants=weights, tolerance=1e-5 if dtype == F32 else None)
+
+
+def test_weights_may_be_inputs():
+    random = seeded("weights")
+    feeds = [{"x": normal(random, 1, 8, n, 5), "w": normal(random, 4, 8, 2, 2)} for n in (4, 9)]
+    check([node("Conv", "x w", "y")], feeds)
+
+
+def test_float32_is_exact_and_keeps_infinities():
+    random = seeded("exact")
+    x, w = normal(random, 1, 512, 40), normal(random, 16, 512, 3)
+    x[0, 3, 0], x[0, 5, 39] = np.inf, np.finfo(F32).max
+    w[:, 5] /= 8
+    proto = model([node("Conv", "x w", "y")], [{"x": x}], constants={"w": w})
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype(F64), 3, axis=2)
+    exact = np.einsum("bcpt,oct->bop", windows, w.astype(F64))
+    ours, theirs = (each.run(None, {"x": x})[0] for each in (session(proto), reference(proto)))
+    np.testing.assert_allclose(ours[..., [0, -1]], exact[..., [0, -1]], rtol=1e-6)
+    assert np.std(ours[..., 1:-1] - exact[..., 1:-1]) <= 2 * np.std(theirs[..., 1:-1] - exact[..., 1:-1])
+
+
+# Each takes `c`, of 8 channels, to `m`.
+BETWEEN = {
+    "broadcast operands": [node("Mul", "c scale", "s"), node("Max", "s c", "m")],
+    "pool": [node("MaxPool", "c", "m", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)],
+    "average": [node("AveragePool", "c", "m", kernel_shape=[2, 3], pads=[1] * 4)],
+    "excitation": [
+        node("GlobalAveragePool", "c", "mean"),
+        node("Conv", "mean w", "gate"),
+        node("Mul", "c gate", "m"),
+    ],
+    "slices": [
+        node("Slice", "c zero four one", "low"),
+        node("Slice", "c four eight one", "high"),
+        node("Concat", "high low", "m", axis=1),
+    ],
+    "gather": [node("Gather", "c rows", "m", axis=2)],
+    "reshape": [node("Reshape", "c halves", "h"), node("Exp", "h", "e"), node("Reshape", "e lines", "m")],
+    "softmax": [node("Softmax", "c", "m", axis=1)],
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_no_transpose_is_left_between_convolutions(name):
+    random = seeded(name)
+    constants = {
+        "w": normal(random, 8, 8, 1, 1, scale=0.3),
+        "scale": normal(random, 8, 1, 1),
+        "rows": ints(2, 0, 0, 1),
+        "halves": ints(0, 2, 4, -1),
+        "lines": ints(0, 8, 1, -1),
+        **{"zero": ints(0), "one": ints(1), "four": ints(4), "eight": ints(8)},
+    }
+    feeds = [{"x": normal(random, 2, 8, 5, 6)}, {"x": normal(random, 1, 8, 3, 7)}]
+    nodes = [node("Conv", "x w", "c"), *BETWEEN[name], node("Conv", "m w", "y")]
+    proto = model(nodes, feeds, constants=constants)
+    compare(proto, feeds)
+    fused = lowered(proto, feeds[0]).split("for the back end")[0]
+    assert len(re.findall(r"= transpose\b", fused)) == 2  # of the input and of the output
