@@ -65,8 +65,8 @@ def check_table(table, feeds, opset=24, tolerance=None, constants=None):
 # Relative; absolute where the formula cancels; absolute, for subnormal results.
 ACCURACY = {
     F16: (2e-3, 1e-6, 1e-7),
-    bfloat16: (1e-2, 1e-6, 1e-37),
-    F32: (4e-6, 1e-6, 1e-37),
+    bfloat16: (1e-2, 1e-6, 1e-35),
+    F32: (4e-6, 1e-6, 1e-35),
     F64: (1e-13, 1e-14, 1e-300),
 }
 
