@@ -1,6 +1,7 @@
 // Quantizing and dequantizing, and the operators that work on weights quantized in blocks.
 #include <inttypes.h>
 
+#include "ir/packed.h"
 #include "onnx/quantization.h"
 #include "onnx/registry.h"
 #include "onnx/storage_types.h"
@@ -40,12 +41,32 @@ static void lower_quantize_linear(Lowering *l) {
   output(l, 0, storage_encode(g, x, dtype, encoding));
 }
 
+// Whether the node decodes a constant matrix of narrow integers, which a product can take packed.
+static bool decodes_weight(Lowering *l, int64_t block) {
+  for (int i = 0; i < input_count(l); i++) {
+    if (!has_input(l, i)) continue;
+    if (!input_is_constant(l, i) || (block && sym_is(ir_size(l->g, input(l, i)), 1))) return false;
+  }
+  DType dtype = input_type(l, 0);
+  return ir_rank(input(l, 0)) == 2 && dtype_bits(dtype) <= 8 && !storage_is_float(dtype) &&
+         block <= MAX_DIMENSION;
+}
+
 static void lower_dequantize_linear(Lowering *l) {
   int64_t axis = attr_int(l, "axis", 1), block = attr_int(l, "block_size", 0);
   attr_ignore(l, "output_dtype");
   claim(l);
   Quantized x = {decoded_input(l, 0), parameter(l, 1, axis, block), parameter(l, 2, axis, block)};
-  output(l, 0, ir_cast(l->g, dequantize(l->g, x), output_type(l, 0)));
+  Graph *g = l->g;
+  if (!decodes_weight(l, block)) {
+    output(l, 0, ir_cast(g, dequantize(g, x), output_type(l, 0)));
+    return;
+  }
+  if (block) x.scale = decoded_input(l, 1), x.zero_point = optional_input(l, 2);
+  output(l, 0,
+         ir_dequantize(g, x.values, ir_with_rank(g, x.scale, 2),
+                       x.zero_point ? ir_with_rank(g, x.zero_point, 2) : NULL, output_type(l, 0),
+                       dtype_bits(input_type(l, 0)), block ? ir_axis(g, axis, 2) : 0, block));
 }
 
 static void lower_dynamic_quantize_linear(Lowering *l) {
@@ -66,13 +87,16 @@ static Node *in_rows(Graph *g, Node *x, Sym *rows) {
   return ir_reshape(g, x, SHAPE(rows, sym_div(g, ir_size(g, x), rows)));
 }
 
-// From [n, blocks] to the weight's shape. The optional input 4 names the block of each column.
-static Node *by_column(Lowering *l, Node *parameter, Shape shape, int64_t block) {
-  Graph *g = l->g;
-  if (!has_input(l, 4)) return per_block(g, parameter, shape, 1, block);
-  Node *blocks = ir_slice(g, input(l, 4), 0, sym_int(g, 0), shape.dim[1], 1);
-  blocks = ir_check_index(g, blocks, ir_dim(g, parameter, 1));
-  return ir_broadcast(g, ir_gather(g, parameter, blocks, 1), shape);
+// With `groups`, which names the block of each column. No packed product has that layout.
+static Node *regrouped_weight(Graph *g, PackedWeight w, Node *groups, Sym *depth) {
+  w.scales = in_rows(g, w.scales, ir_dim(g, w.bytes, 0));
+  if (w.zeros) w.zeros = in_rows(g, w.zeros, ir_dim(g, w.bytes, 0));
+  groups = ir_slice(g, groups, 0, sym_int(g, 0), depth, 1);
+  groups = ir_check_index(g, groups, ir_dim(g, w.scales, 1));
+  Node *zeros = ir_broadcast(g, packed_zeros(g, w), w.scales->shape);
+  return dequantize(g,
+                    (Quantized){ir_unpack(g, w.bytes, (int)w.bits, U8, depth),
+                                ir_gather(g, w.scales, groups, 1), ir_gather(g, zeros, groups, 1)});
 }
 
 static void lower_matmul_n_bits(Lowering *l) {
@@ -81,19 +105,22 @@ static void lower_matmul_n_bits(Lowering *l) {
   int bits = field_bits(l);
   attr_ignore(l, "accuracy_level");  // it only allows less precision
   if (attr_int(l, "weight_prepacked", 0)) decline(l, "its weight is in a layout of CUDA's kernels");
-  if (min64(min64(depth, width), block) < 1 || max64(max64(depth, width), block) > MAX_DIMENSION)
+  if (min64(min64(depth, width), block) < 1 || max64(max64(depth, width), block) > MAX_DIMENSION ||
+      block % BLOCK_UNIT)
     decline(l, "K is %" PRId64 ", N %" PRId64 " and block_size %" PRId64, depth, width, block);
   claim(l);
   Graph *g = l->g;
-  Shape shape = SHAPE(sym_int(g, width), sym_int(g, depth));
-  Node *scales = in_rows(g, input(l, 2), shape.dim[0]), *zeros = optional_input(l, 3);
-  if (zeros) zeros = in_rows(g, zeros, shape.dim[0]);
-  if (zeros && zeros->dtype == U8) zeros = ir_unpack(g, zeros, bits, U8, ir_dim(g, scales, 1));
-  Quantized weight = {ir_unpack(g, in_rows(g, input(l, 1), shape.dim[0]), bits, U8, shape.dim[1]),
-                      by_column(l, scales, shape, block),
-                      zeros ? by_column(l, zeros, shape, block) : ir_int(g, U8, 1 << (bits - 1))};
-  Node *x = input(l, 0);
-  output(l, 0, ir_linear(g, x, ir_cast(g, dequantize(g, weight), x->dtype), optional_input(l, 5)));
+  Node *x = input(l, 0), *bias = optional_input(l, 5);
+  if (!guard_is(g, ir_dim(g, x, -1), depth))
+    ir_fail(g, "the input has shape %s, but K is %" PRId64, shape_text(g, &x->shape), depth);
+  PackedWeight w = {bits, block, in_rows(g, input(l, 1), sym_int(g, width)), input(l, 2),
+                    optional_input(l, 3)};
+  if (has_input(l, 4)) {
+    Node *weight = regrouped_weight(g, w, input(l, 4), ir_dim(g, x, -1));
+    output(l, 0, ir_linear(g, x, ir_cast(g, weight, x->dtype), bias));
+  } else {
+    output(l, 0, ir_packed_linear(g, x, w, bias));
+  }
 }
 
 typedef struct {
