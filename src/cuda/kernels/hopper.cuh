@@ -73,19 +73,16 @@ __forceinline__ void copy_box(u32 to, const TensorMap &map, int column, int row,
       : "memory");
 }
 
-// The same to each block of the cluster in the bit set `blocks`, at the same places there.
-__forceinline__ void copy_box(u32 to, const TensorMap &map, int column, int row, u32 barrier,
-                              u16 blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks)
-      : "memory");
-}
-
 // The address and the size are multiples of 16.
 __forceinline__ void prefetch_to_l2(const void *from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// The inverse of `load_matrices`.
+__forceinline__ void store_matrices(u32 address, const u32 (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
 }
 
 // ---- Clusters. A block must not end while another may still read its shared memory.
@@ -95,9 +92,16 @@ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// The same without ordering, so it does not wait for stores to device memory.
-__forceinline__ void cluster_meet() {
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+// The same without ordering, so it does not wait for stores to device memory; also in two halves.
+__forceinline__ void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+__forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__forceinline__ void cluster_meet() { cluster_arrive(), cluster_wait(); }
+
+// Comes between `barrier_init` and `cluster_arrive`, if other blocks use the barrier.
+__forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // The same place in the shared memory of block `rank` of the cluster.
@@ -108,12 +112,23 @@ __forceinline__ T *in_block(T *own, u32 rank) {
   return other;
 }
 
-__forceinline__ void barrier_arrive_in_block(u32 barrier, u32 rank) {
-  asm volatile(
-      "{\n.reg .u32 other;\nmapa.shared::cluster.u32 other, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [other];\n}" ::"r"(barrier),
-      "r"(rank)
-      : "memory");
+__forceinline__ u32 in_block(u32 own, u32 rank) {
+  u32 other;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(own), "r"(rank));
+  return other;
+}
+
+// Stores 4 or 8 bytes in any block of the cluster, where they count at a barrier.
+template <class T, int COUNT>
+__forceinline__ void send(u32 to, const Lanes<T, COUNT> &value, u32 barrier) {
+#define SEND(type, operand)                                                  \
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes." type \
+               " [%0], %1, [%2];" ::"r"(to),                                 \
+               operand, "r"(barrier)                                         \
+               : "memory")
+  if constexpr (sizeof value == 4) SEND("b32", "r"(bit_cast<u32>(value)));
+  if constexpr (sizeof value == 8) SEND("b64", "l"(bit_cast<u64>(value)));
+#undef SEND
 }
 
 // ---- Products by a warpgroup

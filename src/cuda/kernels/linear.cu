@@ -1,6 +1,6 @@
-// INPUT [M, K] times WEIGHT [N, K] transposed. A block's warps split its tile and the depth; their
+// A linear layer for any GPU. A block's warps split its tile and the depth; their
 // sums meet in shared memory, in a fixed order, where the epilogue reads them as whole rows.
-#include "mma.cuh"
+#include "linear.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
 constexpr int ROW_BYTES = TILE_K_BYTES + 16;  // the padding spreads rows over the banks
@@ -9,10 +9,10 @@ constexpr int BLOCKS_M = TILE_M / WARPS_M / 16, BLOCKS_N = TILE_N / WARPS_N / 8;
 constexpr int TILE_K = TILE_K_BYTES / sizeof(T), SUM_STRIDE = TILE_N + 8;
 static_assert(WARPS_K * TILE_M * SUM_STRIDE * sizeof(float) <= STAGES * STAGE_BYTES);
 
-using Sums = float[BLOCKS_M][BLOCKS_N][4];
+using Sums = Total[BLOCKS_M][BLOCKS_N][4];
 
-template <int ROWS>
-__forceinline__ void fetch(const Args &a, u32 to, const T *matrix, Index top, Index rows,
+template <int ROWS, class E>
+__forceinline__ void fetch(const Args &a, u32 to, const E *matrix, Index top, Index rows,
                            Index step) {
   constexpr int CHUNKS = TILE_K_BYTES / 16;
   const int chunk = threadIdx.x % CHUNKS;
@@ -25,50 +25,8 @@ __forceinline__ void fetch(const Args &a, u32 to, const T *matrix, Index top, In
   }
 }
 
-template <int COUNT>
-__forceinline__ Fragment<COUNT> fragment(const u32 *registers) {
-  Fragment<COUNT> made;
-  EACH (i, COUNT) {
-    made.high[i] = registers[i];
-    if constexpr (same_type<T, float>) made.set(i, __uint_as_float(registers[i]));
-  }
-  return made;
-}
-
-// `left` and `right` are this lane's rows of one stage.
-__forceinline__ void multiply_stage(Sums &sums, u32 left, u32 right) {
-  // Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
-  Sums partial = {};
-  Sums &target = EXACT ? partial : sums;
-  EACH (k, TILE_K_BYTES / 32 / WARPS_K) {
-    Fragment<2> columns[BLOCKS_N];
-    u32 registers[4];
-    EACH (j, BLOCKS_N / 2) {
-      load_matrices(registers, right + j * 16 * ROW_BYTES + k * WARPS_K * 32);
-      columns[2 * j] = fragment<2>(registers);
-      columns[2 * j + 1] = fragment<2>(registers + 2);
-    }
-    EACH (i, BLOCKS_M) {
-      load_matrices(registers, left + i * 16 * ROW_BYTES + k * WARPS_K * 32);
-      const Fragment<4> rows = fragment<4>(registers);
-      EACH (j, BLOCKS_N) multiply_add<T, EXACT>(target[i][j], rows, columns[j]);
-    }
-  }
-  if constexpr (EXACT)
-    EACH (i, BLOCKS_M)
-      EACH (j, BLOCKS_N)
-        EACH (e, 4) sums[i][j][e] += partial[i][j][e];
-}
-
-// For an element that came out as NaN, which an infinite or huge operand can make it falsely.
-__noinline__ float plain_product(const T *input, const T *weight, Index depth) {
-  float sum = 0;
-  for (Index k = 0; k < depth && sum == sum; k++) sum += widen(input[k]) * widen(weight[k]);
-  return sum;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_constant__ Args a) {
-  extern __shared__ __align__(16) float shared[];
+  extern __shared__ __align__(16) Total shared[];
   const u32 inputs = shared_address(shared), weights = inputs + TILE_M * ROW_BYTES;
   const Index across = (N + TILE_N - 1) / TILE_N, steps = (K + TILE_K - 1) / TILE_K;
   const Index top = blockIdx.x / across * TILE_M, edge = blockIdx.x % across * TILE_N;
@@ -81,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
   if (!CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES)
     if (s < steps) fetch<TILE_N>(a, weights + s * STAGE_BYTES, WEIGHT, edge, N, s);
-  float bias[LANES] = {};
+  Total bias[LANES] = {};
   if (edge + own_column < N) read_bias(a, (edge + own_column) / LANES, bias);
   if (CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES) {
@@ -91,14 +49,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
 
   Sums sums = {};
   const u32 left = inputs + (warp_top + lane % 16) * ROW_BYTES + lane / 16 * 16 + warp_k * 32;
-  const u32 right = weights + (warp_edge + lane % 8 + lane / 16 * 8) * ROW_BYTES +
-                    lane / 8 % 2 * 16 + warp_k * 32;
+  const u32 right = weights + (warp_edge + lane % 16) * ROW_BYTES + lane / 16 * 16 + warp_k * 32;
+  const auto blocks_at = [](u32 first) {
+    return [=](u32(&out)[4], int block, int k) {
+      load_matrices(out, first + block * 16 * ROW_BYTES + k * WARPS_K * 32);
+    };
+  };
 #pragma unroll 1
   for (Index step = 0; step < steps; step++) {
     const u32 stage = step % STAGES * STAGE_BYTES;
     await_copies<STAGES - 1>();
     __syncthreads();
-    multiply_stage(sums, left + stage, right + stage);
+    multiply_step<T, W, EXACT, TILE_K_BYTES / 32 / WARPS_K>(sums, blocks_at(left + stage),
+                                                            blocks_at(right + stage));
     if (step + STAGES < steps) {
       __syncthreads();
       fetch<TILE_N>(a, weights + stage, WEIGHT, edge, N, step + STAGES);
@@ -113,24 +76,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
       EACH (half, 2) {
         const int row = warp_k * TILE_M + warp_top + i * 16 + half * 8 + lane / 4;
         store(shared, (row * SUM_STRIDE + warp_edge + j * 8) / 2 + lane % 4,
-              Lanes<float, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
+              Lanes<Total, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
       }
   __syncthreads();
   const Index column = edge + own_column;
-#pragma unroll 2
-  for (int row = threadIdx.x / GROUPS; row < TILE_M; row += THREADS / GROUPS) {
-    if (top + row >= M || column >= N) break;
-    float result[LANES] = {};
-    EACH (part, WARPS_K) {
-      const auto partial =
-          load<LANES>(shared, ((part * TILE_M + row) * SUM_STRIDE + own_column) / LANES);
-      EACH (i, LANES) result[i] += partial.lanes[i];
-    }
-    EACH (i, LANES) {
-      if (same_type<T, float> && result[i] != result[i])
-        result[i] = plain_product(INPUT + (top + row) * K, WEIGHT + (column + i) * K, K);
-      result[i] += bias[i];
-    }
-    write(a, top + row, column / LANES, result);
-  }
+  if (column >= N) return;
+  constexpr int ROWS_AT_ONCE = THREADS / GROUPS;
+  const int own_row = threadIdx.x / GROUPS;
+  finish_rows<(TILE_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>(
+      a, min(M, top + TILE_M), column, bias,
+      [&](int i) { return top + own_row + i * ROWS_AT_ONCE; },
+      [&](int i, Total(&result)[LANES]) {
+        EACH (part, WARPS_K)
+          add_lanes(result, shared + (part * TILE_M + own_row + i * ROWS_AT_ONCE) * SUM_STRIDE +
+                                own_column);
+      });
 }

@@ -1,4 +1,6 @@
-// A 64 x 64 tile of a product for each block, 4 x 4 of it for each thread.
+// Products without tensor cores: a 64 x 64 tile for each block, 4 x 4 of it for each thread.
+#include "matmul.cuh"
+
 constexpr int TILE = 64, DEPTH = 16, SIDE = 16, OWN = TILE / SIDE;
 
 extern "C" __global__ void __launch_bounds__(SIDE *SIDE) matmul(const __grid_constant__ Args a) {
@@ -14,9 +16,9 @@ extern "C" __global__ void __launch_bounds__(SIDE *SIDE) matmul(const __grid_con
     Number from_left[OWN][1] = {}, from_right[OWN][1] = {};
     EACH (i, OWN) {
       if (top + y + i * SIDE < M && first + x < K)
-        read_left(a, batch, top + y + i * SIDE, first + x, from_left[i]);
+        left_at(a, batch, top + y + i * SIDE, first + x, from_left[i]);
       if (edge + x + i * SIDE < N && first + y < K)
-        read_right(a, batch, first + y, edge + x + i * SIDE, from_right[i]);
+        right_at(a, batch, first + y, edge + x + i * SIDE, from_right[i]);
     }
     __syncthreads();
     EACH (i, OWN)
@@ -29,6 +31,10 @@ extern "C" __global__ void __launch_bounds__(SIDE *SIDE) matmul(const __grid_con
   EACH (i, OWN)
     EACH (j, OWN) {
       const Index row = top + y + i * SIDE, column = edge + x + j * SIDE;
-      if (row < M && column < N) write(a, batch, row, column, sums[i][j]);
+      if (row >= M || column >= N) continue;
+      Number bias[1];
+      read_bias(a, column, bias);
+      sums[i][j][0] += bias[0];
+      write(a, batch, row, column, sums[i][j]);
     }
 }

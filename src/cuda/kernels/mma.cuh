@@ -43,6 +43,15 @@ struct Fragment {
     high[i] = (__float_as_uint(x) + 0x1000) & 0xffffe000;
     low[i] = __float_as_uint(x - __uint_as_float(high[i]));
   }
+
+  // From 32 bits of elements of T, as they lie in memory.
+  template <class T, bool IS_EXACT>
+  __forceinline__ void take(int i, u32 bits) {
+    high[i] = bits;
+    if constexpr (IS_EXACT) set(i, __uint_as_float(bits));
+    if constexpr (!IS_EXACT && same_type<T, float>)
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(__uint_as_float(bits)));
+  }
 };
 
 // With IS_EXACT, three products give the accuracy of float32. An infinity, or a float that rounds
@@ -56,6 +65,43 @@ __forceinline__ void multiply_add(float (&c)[4], const Fragment<4> &a, const Fra
   mma<T>(c, a.high, b.high);
 }
 
+// PRODUCTS products' depth of a warp's tile. `left(out, i, k)` gives its i-th 16 rows for product k
+// as `mma` takes them, and `right(out, j, k)` its j-th 16 columns in that same form.
+template <class A, class B, bool IS_EXACT, int PRODUCTS, class S, int ROWS, int COLUMNS, class Left,
+          class Right>
+__forceinline__ void multiply_step(S (&sums)[ROWS][COLUMNS][4], Left left, Right right) {
+  // Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
+  S partial[ROWS][COLUMNS][4] = {}, small[ROWS][COLUMNS][4] = {};
+  EACH (k, PRODUCTS) {
+    Fragment<2> columns[COLUMNS];
+    Fragment<4> rows;
+    u32 bits[4];
+    EACH (j, COLUMNS / 2) {
+      right(bits, j, k);
+      EACH (e, 4) columns[2 * j + e % 2].template take<B, IS_EXACT>(e / 2, bits[e]);
+    }
+    EACH (i, ROWS) {
+      left(bits, i, k);
+      EACH (e, 4) rows.take<A, IS_EXACT>(e, bits[e]);
+      EACH (j, COLUMNS) {
+        if constexpr (IS_EXACT) {
+          mma<float>(small[i][j], rows.low, columns[j].high);
+          mma<float>(small[i][j], rows.high, columns[j].low);
+          mma<float>(partial[i][j], rows.high, columns[j].high);
+        } else if constexpr (sizeof(A) == 1) {
+          mma<A, B>(sums[i][j], rows.high, columns[j].high);
+        } else {
+          mma<A>(sums[i][j], rows.high, columns[j].high);
+        }
+      }
+    }
+  }
+  if constexpr (IS_EXACT)
+    EACH (i, ROWS)
+      EACH (j, COLUMNS)
+        EACH (e, 4) sums[i][j][e] += partial[i][j][e] + small[i][j][e];
+}
+
 __forceinline__ u32 shared_address(const void *pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }
@@ -63,6 +109,14 @@ __forceinline__ u32 shared_address(const void *pointer) {
 // Four blocks of 8 rows of 16 bytes; each lane names one row.
 __forceinline__ void load_matrices(u32 (&out)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+// The same with each block of 16-bit elements transposed.
+__forceinline__ void load_transposed(u32 (&out)[4], u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(address)
                : "memory");

@@ -1,29 +1,100 @@
-// Matrix products of any type and layout, without tensor cores: what no other kernel takes.
-#include "cuda/kernel.h"
+// Matrix products of any type, layout and alignment: what no kernel for linear layers takes. Views
+// of the operands are read in place.
+//
+// Floor: the arithmetic, or one pass over the operands and the result.
+#include "cuda/product.h"
 
-enum { TILE = 64, THREADS = 256 };
+// An operand as [batches, outer, inner], where the inner axis is the one that is dense in memory.
+typedef struct {
+  Node *node;
+  Shape extents;
+  bool is_across;  // the depth is the outer axis
+} Matrices;
+
+typedef struct {
+  int rows, columns, row_warps, column_warps;
+} Tile;
+
+static bool is_transposed(Kernel *k, const Node *x) {
+  while (x->op == OP_RESHAPE && !is_stored(k->s, x) && ir_rank(x->in[0]) >= 2 &&
+         sym_same(ir_dim(k->g, x, -1), ir_dim(k->g, x->in[0], -1)) &&
+         sym_same(ir_dim(k->g, x, -2), ir_dim(k->g, x->in[0], -2)))
+    x = x->in[0];
+  return x->op == OP_TRANSPOSE && !is_stored(k->s, x) &&
+         x->attrs.transpose.perm[ir_rank(x) - 2] == ir_rank(x) - 1;
+}
+
+static Matrices operand_matrices(Kernel *k, const Product *p, int side) {
+  Graph *g = k->g;
+  Node *x = k->node->in[side];
+  if (k->node->op != OP_MATMUL)
+    return (Matrices){x, SHAPE(p->batches, side ? p->columns : p->rows, p->depth)};
+  bool turned = is_transposed(k, x);
+  if (turned) x = ir_move_axis(g, x, -1, -2);
+  Shape whole = k->node->shape;
+  Sym *outer = whole.dim[whole.rank - 2] = ir_dim(g, x, -2);
+  Sym *inner = whole.dim[whole.rank - 1] = ir_dim(g, x, -1);
+  return (Matrices){ir_broadcast(g, x, whole), SHAPE(p->batches, outer, inner), turned != side};
+}
+
+// Defines what kernels/matmul.cuh needs and the epilogue, and with `in_runs` wide readers too.
+static void define_operands(Kernel *k, const Product *p, bool in_runs) {
+  static const struct {
+    const char *across, *run, *element, *reader;
+  } names[] = {{"LEFT_ACROSS", "LEFT_RUN", "left_element", "read_left"},
+               {"RIGHT_ACROSS", "RIGHT_RUN", "right_element", "read_right"}};
+  int lanes = define_product(k, in_runs ? 2 : 1);
+  for (int side = 0; side < 2; side++) {
+    Matrices x = operand_matrices(k, p, side);
+    kernel_define(k, names[side].across, "%d", x.is_across);
+    kernel_reader(k, names[side].element, x.node, x.extents, 1);
+    if (!in_runs) continue;
+    int run = kernel_lanes(k, x.extents.dim[2], 16 / dtype_size(x.node->dtype));
+    kernel_define(k, names[side].run, "%d", run);
+    kernel_reader(k, names[side].reader, x.node, x.extents, run);
+  }
+  kernel_writer(k, "write", SHAPE(p->batches, p->rows, p->columns), lanes);
+}
+
+static Sym *tile_count(Graph *g, const Product *p, int rows, int columns) {
+  return sym_mul(g, p->batches,
+                 sym_mul(g, sym_ceil_div(g, p->rows, sym_int(g, rows)),
+                         sym_ceil_div(g, p->columns, sym_int(g, columns))));
+}
+
+static void add_tensor_variant(Kernel *k, const Product *p, Tile tile, Sym *condition) {
+  const char *defines = arena_format(
+      k->g->arena, "constexpr int TILE_M = %d, TILE_N = %d, WARPS_M = %d, WARPS_N = %d;\n",
+      tile.rows, tile.columns, tile.row_warps, tile.column_warps);
+  kernel_variant(k, (Variant){condition,
+                              "matmul_tensor",
+                              defines,
+                              {tile_count(k->g, p, tile.rows, tile.columns)},
+                              32 * tile.row_warps * tile.column_warps});
+}
 
 static void build_matmul(Kernel *k) {
   Graph *g = k->g;
-  Node *node = k->node;
-  int rank = ir_rank(node);
-  Sym *batches = shape_product(g, &node->shape, 0, rank - 2), *tile = sym_int(g, TILE);
-  Sym *m = ir_dim(g, node, -2), *n = ir_dim(g, node, -1), *depth = ir_dim(g, node->in[0], -1);
-  Shape left = node->shape, right = node->shape;
-  left.dim[rank - 1] = right.dim[rank - 2] = depth;
-  kernel_type(k, "T", node->dtype);
-  kernel_size(k, "M", m);
-  kernel_size(k, "N", n);
-  kernel_size(k, "K", depth);
-  kernel_reader(k, "read_left", ir_broadcast(g, node->in[0], left), SHAPE(batches, m, depth), 1);
-  kernel_reader(k, "read_right", ir_broadcast(g, node->in[1], right), SHAPE(batches, depth, n), 1);
-  kernel_writer(k, "write", SHAPE(batches, m, n), 1);
-  Sym *tiles = sym_mul(g, sym_ceil_div(g, m, tile), sym_ceil_div(g, n, tile));
-  kernel_variant(
-      k, (Variant){.name = "matmul", .grid = {sym_mul(g, batches, tiles)}, .threads = THREADS});
+  Product p = product_of(g, k->node);
+  bool on_tensor_cores = product_suits_tensor_cores(k->target, g, k->node);
+  define_operands(k, &p, on_tensor_cores);
+  if (!on_tensor_cores) {
+    kernel_variant(k, (Variant){.name = "matmul", .grid = {tile_count(g, &p, 64, 64)}, 256});
+    return;
+  }
+  // Large tiles pay where they fill the GPU and are mostly full.
+  if (dtype_is_half(k->node->dtype)) {
+    Sym *fills =
+        sym_less(g, sym_int(g, k->target->gpu->multiprocessors), tile_count(g, &p, 128, 128));
+    Sym *is_wide = sym_less(g, sym_int(g, 96), sym_min(g, p.rows, p.columns));
+    add_tensor_variant(k, &p, (Tile){128, 128, 2, 4}, sym_mul(g, fills, is_wide));
+  }
+  add_tensor_variant(k, &p, (Tile){64, 64, 2, k->node->dtype == F32 ? 4 : 2}, NULL);
 }
 
 const KernelOp matmul_kernels[] = {
     {OP_MATMUL, NULL, build_matmul, .read_often = 3, .has_epilogue = true},
+    {OP_LINEAR, NULL, build_matmul, .read_often = 7, .has_epilogue = true},
+    {OP_INTEGER_LINEAR, NULL, build_matmul, .read_often = 3, .has_epilogue = true},
     {0},
 };

@@ -1,0 +1,115 @@
+// What Hopper's kernels for linear layers share: a ring of stages in shared memory, which the copy
+// engine fills and warpgroups multiply.
+//
+// A product has a left operand of 64 rows for each warpgroup, and a right one of any width. SWAPPED
+// puts the weights on the left, which suits few rows. Warpgroups that are left over, and the BLOCKS
+// blocks of a cluster along y, split the depth.
+#pragma once
+#include "hopper.cuh"
+#include "linear.cuh"
+
+constexpr int LEFT_ROWS = SWAPPED ? TILE_N : TILE_M, RIGHT_ROWS = SWAPPED ? TILE_M : TILE_N;
+constexpr int ROW_GROUPS = LEFT_ROWS / 64, DEPTH_GROUPS = GROUPS / ROW_GROUPS;
+constexpr int LEFT_BYTES = LEFT_ROWS * SWIZZLE_BYTES, RIGHT_BYTES = RIGHT_ROWS * SWIZZLE_BYTES;
+constexpr int STAGE_BYTES = LEFT_BYTES + (EXACT ? 2 : 1) * RIGHT_BYTES;
+constexpr int TILE_K = SWIZZLE_BYTES / sizeof(T), PRODUCTS = SWIZZLE_BYTES / 32;
+constexpr int HEAD_BYTES = 2048;  // before the stages; the ring's barriers take under half
+constexpr int SPLITTING_WARPS = 3;
+static_assert(STAGES % DEPTH_GROUPS == 0, "a stage's barriers must stay with one warpgroup");
+static_assert(STAGES <= 32);
+
+struct Parameters {
+  TensorMap input, weight;
+  Args a;
+};
+
+using Sums = Total[RIGHT_ROWS / 2];
+
+// A place in the ring.
+struct Ring {
+  u32 base, slot = 0, lap = 0;
+
+  __forceinline__ u32 full() const { return base + 24 * slot; }
+  __forceinline__ u32 empty() const { return full() + 8; }
+  __forceinline__ u32 right_landed() const { return EXACT ? full() + 16 : full(); }
+  __forceinline__ u32 left() const { return base + HEAD_BYTES + slot * STAGE_BYTES; }
+  __forceinline__ u32 right() const { return left() + LEFT_BYTES; }
+  __forceinline__ void advance(int count) {
+    if ((slot += count) >= STAGES) slot -= STAGES, lap++;
+  }
+};
+
+// A barrier is made by one thread of a warp at a time, so the first eight warps share them.
+__forceinline__ void prepare_ring(const Parameters &p, u32 base, u32 warp) {
+  if (!is_elected()) return;
+  if (warp == 8) prefetch_map(p.weight), prefetch_map(p.input);
+  for (Ring ring = {base, warp}; warp < 8 && ring.slot < STAGES; ring.slot += 8) {
+    barrier_init(ring.full(), EXACT ? 1 + SPLITTING_WARPS : 2);
+    barrier_init(ring.empty(), 4 * ROW_GROUPS);
+    if (EXACT) barrier_init(ring.right_landed(), 1);
+  }
+  publish_shared();
+}
+
+// A block's share of one tile.
+struct Share {
+  Index top, edge;
+  int first_step, steps;
+
+  // Tiles run down a band of rows before they move across, so that both operands stay in L2.
+  __forceinline__ Share(const Args &a, u32 tile) {
+    constexpr u32 BAND = 16;
+    const u32 across = (N + TILE_N - 1) / TILE_N, down = (M + TILE_M - 1) / TILE_M;
+    const u32 band = tile / (BAND * across) * BAND, place = tile % (BAND * across);
+    const u32 height = min(down - band, BAND), all_steps = (K + TILE_K - 1) / TILE_K;
+    const u32 rank = BLOCKS > 1 ? blockIdx.y : 0;
+    top = (band + place % height) * TILE_M, edge = place / height * TILE_N;
+    first_step = all_steps * rank / BLOCKS;
+    steps = all_steps % BLOCKS ? all_steps * (rank + 1) / BLOCKS - first_step : all_steps / BLOCKS;
+  }
+};
+
+__forceinline__ void fetch(const Parameters &p, const Share &share, const Ring &ring, int step,
+                           bool is_weight) {
+  const bool is_left = is_weight == SWAPPED;
+  const u32 barrier = is_left ? ring.full() : ring.right_landed();
+  barrier_expect(barrier, is_left ? LEFT_BYTES : RIGHT_BYTES);
+  copy_box(is_left ? ring.left() : ring.right(), is_weight ? p.weight : p.input,
+           (share.first_step + step) * TILE_K, is_weight ? share.edge : share.top, barrier);
+}
+
+// The weights of the next layer then wait in L2, while device memory would otherwise be idle.
+__forceinline__ void prefetch_next_weights(const Args &a) {
+  constexpr u32 PIECE = 4096, MOST_BLOCKS = 512;
+  const u32 blocks = gridDim.x * BLOCKS;
+  if (blocks > MOST_BLOCKS) return;
+#pragma unroll 1
+  for (u32 at = (blockIdx.x * BLOCKS + blockIdx.y) * PIECE; at < NEXT_BYTES; at += blocks * PIECE)
+    prefetch_to_l2(NEXT_WEIGHT + at, min(PIECE, NEXT_BYTES - at));
+}
+
+// Adds `steps` stages, from `ring` on, for the left rows from `first_row`.
+__forceinline__ void multiply(Sums &sums, Ring &ring, int steps, int first_row) {
+  const bool is_first_lane = threadIdx.x % 32 == 0;
+  u32 previous = 0;
+  pin(sums);
+#pragma unroll 1
+  for (int step = 0; step < steps; step++, ring.advance(DEPTH_GROUPS)) {
+    barrier_wait(ring.full(), ring.lap);
+    wgmma_begin();
+    EACH (k, PRODUCTS) {
+      const u64 left = tile_descriptor(ring.left() + first_row * SWIZZLE_BYTES, k);
+      if constexpr (SWAPPED) wgmma<W, T>(sums, left, tile_descriptor(ring.right(), k));
+      if constexpr (!SWAPPED) wgmma<T, W>(sums, left, tile_descriptor(ring.right(), k));
+    }
+    wgmma_commit();
+    // A short product is not worth holding its stage until the next has arrived.
+    wgmma_wait<DEPTH_GROUPS == 1>();
+    if (DEPTH_GROUPS > 1) previous = ring.empty();
+    if (previous && is_first_lane) barrier_arrive(previous);
+    previous = ring.empty();
+  }
+  wgmma_wait<0>();
+  pin(sums);
+  if (DEPTH_GROUPS == 1 && previous && is_first_lane) barrier_arrive(previous);
+}

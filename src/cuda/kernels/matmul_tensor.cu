@@ -1,0 +1,136 @@
+// Batched products on tensor cores, of operands in any layout and alignment. Each operand is read
+// along the axis that is dense in memory, and keeps that order in shared memory. The next step's
+// elements wait in registers while this one is multiplied.
+#include "matmul.cuh"
+#include "mma.cuh"
+
+constexpr int THREADS = 32 * WARPS_M * WARPS_N, TILE_K = 128 / sizeof(T) / (sizeof(T) < 4 ? 2 : 1);
+constexpr int BLOCKS_M = TILE_M / WARPS_M / 16, BLOCKS_N = TILE_N / WARPS_N / 8;
+constexpr int PRODUCT_K = 32 / sizeof(T);
+
+using Total = Accumulator<T>;
+using Sums = Total[BLOCKS_M][BLOCKS_N][4];
+
+// One step of an operand: WIDTH of its rows or columns, by TILE_K. With ACROSS, the depth is the
+// outer axis.
+template <class E, int WIDTH, bool ACROSS, int RUN>
+struct Operand {
+  static constexpr int OUTER = ACROSS ? TILE_K : WIDTH, INNER = ACROSS ? WIDTH : TILE_K;
+  // The padding spreads rows over the banks.
+  static constexpr int STRIDE = INNER + (ACROSS ? 8 : 16 / sizeof(E)), SIZE = OUTER * STRIDE;
+  static constexpr int RUNS = INNER / RUN, OWN = OUTER * RUNS / THREADS;
+  static_assert(OWN * THREADS == OUTER * RUNS);
+
+  E *tile;
+  Lanes<E, RUN> held[OWN];
+
+  template <class Read>
+  __forceinline__ void fetch(Index first, Index size, Index k, Index depth, Read read) {
+    EACH (i, OWN) {
+      const int place = threadIdx.x + i * THREADS;
+      const Index outer = (ACROSS ? k : first) + place / RUNS;
+      const Index inner = (ACROSS ? first : k) + place % RUNS * RUN;
+      Wide<E> values[RUN] = {};
+      if (outer < (ACROSS ? depth : size) && inner < (ACROSS ? size : depth))
+        read(outer, inner / RUN, values);
+      EACH (e, RUN) held[i].lanes[e] = convert<E>(values[e]);
+    }
+  }
+
+  __forceinline__ void put_down() {
+    EACH (i, OWN) {
+      const int place = threadIdx.x + i * THREADS;
+      store(tile + place / RUNS * STRIDE, place % RUNS, held[i]);
+    }
+  }
+
+  // 16 rows from `first` by one product's depth from `k`, as the left operand of `mma`.
+  __forceinline__ void read_block(u32 (&out)[4], int first, int k) const {
+    const int lane = threadIdx.x % 32;
+    if constexpr (!ACROSS) {
+      load_matrices(out, shared_address(tile + (first + lane % 16) * STRIDE + k) + lane / 16 * 16);
+    } else if constexpr (sizeof(E) == 2) {
+      load_transposed(out, shared_address(tile + (k + lane / 16 * 8 + lane % 8) * STRIDE + first +
+                                          lane / 8 % 2 * 8));
+    } else {
+      EACH (i, 4)
+        out[i] = __float_as_uint(
+            tile[(k + i / 2 * 4 + lane % 4) * STRIDE + first + i % 2 * 8 + lane / 4]);
+    }
+  }
+};
+
+using Left = Operand<T, TILE_M, LEFT_ACROSS, LEFT_RUN>;
+using Right = Operand<W, TILE_N, RIGHT_ACROSS, RIGHT_RUN>;
+
+#if EXACT
+// For an element that came out as NaN, which an infinite or huge operand can make it falsely.
+__noinline__ float plain_product(const Args &a, Index batch, Index row, Index column) {
+  float sum = 0, left[1], right[1];
+  for (Index k = 0; k < K && sum == sum; k++) {
+    left_at(a, batch, row, k, left);
+    right_at(a, batch, k, column, right);
+    sum += left[0] * right[0];
+  }
+  return sum;
+}
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    matmul_tensor(const __grid_constant__ Args a) {
+  __shared__ __align__(16) T left_tile[Left::SIZE];
+  __shared__ __align__(16) W right_tile[Right::SIZE];
+  const Index across = (N + TILE_N - 1) / TILE_N, down = (M + TILE_M - 1) / TILE_M;
+  const Index batch = blockIdx.x / across / down, top = blockIdx.x / across % down * TILE_M,
+              edge = blockIdx.x % across * TILE_N;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int warp_top = warp / WARPS_N * BLOCKS_M * 16, warp_edge = warp % WARPS_N * BLOCKS_N * 8;
+  Left left = {left_tile};
+  Right right = {right_tile};
+  const auto fetch = [&](Index k) {
+    left.fetch(top, M, k, K, [&](Index i, Index j, auto &out) { read_left(a, batch, i, j, out); });
+    right.fetch(edge, N, k, K,
+                [&](Index i, Index j, auto &out) { read_right(a, batch, i, j, out); });
+  };
+  Sums sums = {};
+  await_inputs();
+#pragma unroll 1
+  for (Index k = 0;; k += TILE_K) {
+    if (k < K) fetch(k);
+    if (k) {
+      multiply_step<T, W, EXACT, TILE_K / PRODUCT_K>(
+          sums,
+          [&](auto &out, int i, int step) {
+            left.read_block(out, warp_top + i * 16, step * PRODUCT_K);
+          },
+          [&](auto &out, int j, int step) {
+            right.read_block(out, warp_edge + j * 16, step * PRODUCT_K);
+          });
+    }
+    if (k >= K) break;
+    __syncthreads();
+    left.put_down(), right.put_down();
+    __syncthreads();
+  }
+
+  EACH (j, BLOCKS_N * 2 / LANES) {
+    const int block = j * LANES / 2, first = j * LANES % 2;
+    const Index column = edge + warp_edge + block * 8 + lane % 4 * 2 + first;
+    if (column >= N) break;
+    Total bias[LANES];
+    read_bias(a, column / LANES, bias);
+    EACH (i, BLOCKS_M * 2) {
+      const Index row = top + warp_top + i * 8 + lane / 4;
+      if (row >= M) break;
+      Total result[LANES];
+      EACH (e, LANES) {
+        result[e] = sums[i / 2][block][i % 2 * 2 + first + e];
+#if EXACT
+        if (result[e] != result[e]) result[e] = plain_product(a, batch, row, column + e);
+#endif
+        result[e] += bias[e];
+      }
+      write(a, batch, row, column / LANES, result);
+    }
+  }
+}

@@ -1,0 +1,30 @@
+// How Hopper's kernels divide a linear layer, chosen by a model of their time.
+#pragma once
+
+#include "base/arena.h"
+#include "cuda/driver.h"
+
+typedef struct Layer {
+  int64_t columns, depth;
+  int element_bytes;
+  bool is_exact;
+} Layer;
+
+// kernels/linear_ring.cuh gives the meaning.
+typedef struct Tiling {
+  int rows, columns;
+  bool is_swapped, is_streamed;
+  int groups, blocks, stages, resident;
+  int threads, shared_bytes;
+} Tiling;
+
+typedef struct TilingRange {
+  int64_t most_rows;
+  Tiling tiling;
+} TilingRange;
+
+typedef VEC(TilingRange) TilingRanges;
+
+// Rising ranges of rows, of which the last has no end. They share a few tilings, as each one is a
+// kernel to compile.
+TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer);

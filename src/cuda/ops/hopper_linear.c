@@ -1,0 +1,127 @@
+// Linear layers on Hopper, by the copy engine and warpgroup products, with the bias and any
+// elementwise epilogue.
+//
+// Floors on an H100: 1.5 us for a launch and one trip to L2; 85 kB/us into one multiprocessor;
+// 770 TFLOP/s in half precision, and a sixth of that in exact float32.
+#include <stddef.h>
+#include <string.h>
+
+#include "cuda/launch.h"
+#include "cuda/linear_tiling.h"
+#include "cuda/product.h"
+
+// The step's first operands. The weights that it fetches to L2 are those of the next layer.
+enum { WORD_ROWS, WORD_INPUT, WORD_WEIGHT, WORD_NEXT_WEIGHT, WORD_NEXT_BYTES };
+enum { MOST_PREFETCHED = 12 << 20, MOST_STEPS_AHEAD = 8, BOX_BYTES = 128 };
+
+typedef struct {
+  Layer layer;
+  CUtensorMapDataType type;
+  TilingRanges ranges;  // one for each variant
+} Plan;
+
+static bool accepts(const Target *target, Graph *g, Node *node) {
+  return target->gpu->architecture == 90 && shape_is_static(&node->in[1]->shape) &&
+         linear_is_aligned(target, g, node) &&
+         guard_less(g, product_of(g, node).rows, sym_int(g, INT32_MAX - 256));
+}
+
+static Status encode_map(CUtensorMap *out_map, const Plan *plan, uint64_t address, uint64_t rows,
+                         int box_rows) {
+  const Layer *layer = &plan->layer;
+  const cuuint64_t sizes[] = {layer->depth, rows}, stride = layer->depth * layer->element_bytes;
+  const cuuint32_t box[] = {BOX_BYTES / layer->element_bytes, box_rows}, steps[] = {1, 1};
+  return CU(cuTensorMapEncodeTiled, out_map, plan->type, 2, device_pointer(address), sizes, &stride,
+            box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
+  const Plan *plan = step->data;
+  int64_t rows = (int64_t)words[WORD_ROWS];
+  int chosen = 0;
+  while (plan->ranges.items[chosen].most_rows < rows) chosen++;
+  const Tiling *tiling = &plan->ranges.items[chosen].tiling;
+  struct {
+    CUtensorMap input, weight;
+    uint64_t args[1 + MAX_OPERANDS];
+  } parameters;
+  TRY(encode_map(&parameters.input, plan, words[WORD_INPUT], rows, tiling->rows));
+  TRY(encode_map(&parameters.weight, plan, words[WORD_WEIGHT], plan->layer.columns,
+                 tiling->columns));
+  memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
+  int64_t tiles = ceil_div(rows, tiling->rows) * ceil_div(plan->layer.columns, tiling->columns);
+  if (tiling->is_streamed) tiles = min64(tiles, launch->target->gpu->multiprocessors);
+  return launch_kernel(launch, &step->variants.items[chosen],
+                       (unsigned[]){(unsigned)tiles, tiling->blocks, 1}, &parameters);
+}
+
+// Lets the layer before this one fetch these weights.
+static void announce_weights(Kernel *k) {
+  Node *weight = k->node->in[1];
+  if (!kernel_is_constant(k, weight)) return;
+  const Schedule *schedule = k->s->schedule;
+  for (int back = 2; back <= min64(schedule->steps.count, MOST_STEPS_AHEAD); back++) {
+    Step *before = schedule->steps.items[schedule->steps.count - back];
+    if (before->launch != launch_linear) continue;
+    before->operands.items[WORD_NEXT_WEIGHT] = address_of(k->s, weight);
+    before->operands.items[WORD_NEXT_BYTES] =
+        number_operand(sym_min(k->g, node_bytes(k->g, weight), sym_int(k->g, MOST_PREFETCHED)));
+    return;
+  }
+}
+
+static void add_variant(Kernel *k, const TilingRange *range, Sym *condition) {
+  const Tiling *t = &range->tiling;
+  const char *defines = arena_format(
+      k->g->arena,
+      "constexpr int TILE_M = %d, TILE_N = %d, SWAPPED = %d, GROUPS = %d, BLOCKS = %d, "
+      "STAGES = %d, RESIDENT = %d, TURNS = 1;\n",
+      t->rows, t->columns, t->is_swapped, t->groups, t->blocks, t->stages, t->resident);
+  kernel_variant(k, (Variant){condition, t->is_streamed ? "linear_stream" : "linear_hopper",
+                              defines, .threads = t->threads, .shared_bytes = t->shared_bytes,
+                              .cluster = {t->blocks > 1, t->blocks, 1}});
+}
+
+// The copy engine rounds to TF32, where tensor cores would cut short.
+static CUtensorMapDataType map_type(const Layer *layer) {
+  if (layer->element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (layer->element_bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return layer->is_exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+}
+
+static void build_linear(Kernel *k) {
+  Graph *g = k->g;
+  Node *node = k->node;
+  Product p = product_of(g, node);
+  Plan *plan = NEW(g->arena, Plan, 1);
+  plan->layer = (Layer){p.columns->value, p.depth->value, dtype_size(node->in[0]->dtype),
+                        product_is_exact(k->target, node)};
+  plan->type = map_type(&plan->layer);
+  Step *step = kernel_library_step(k, NULL, launch_linear, plan);
+  add_operand(k->s, step, number_operand(p.rows));
+  add_operand(k->s, step, address_of(k->s, node->in[0]));
+  add_operand(k->s, step, address_of(k->s, node->in[1]));
+  // Without a value at first, so that no other argument comes to share these places.
+  add_operand(k->s, step, (Operand){0});
+  add_operand(k->s, step, (Operand){0});
+  kernel_define(k, "NEXT_WEIGHT", "((const char *)a.words[%d])", WORD_NEXT_WEIGHT);
+  kernel_define(k, "NEXT_BYTES", "((u32)a.words[%d])", WORD_NEXT_BYTES);
+  define_linear(k, dtype_is_half(node->dtype) ? 8 : 4);
+  step->operands.items[WORD_NEXT_WEIGHT] = step->operands.items[WORD_NEXT_BYTES] =
+      number_operand(sym_int(g, 0));
+  announce_weights(k);
+
+  TilingRanges ranges = choose_tilings(g->arena, k->target->gpu, &plan->layer);
+  FOR_EACH (range, ranges) {
+    bool is_last = range == &ranges.items[ranges.count - 1];
+    add_variant(k, range, is_last ? NULL : sym_less(g, p.rows, sym_int(g, range->most_rows + 1)));
+    if (step->variants.count > plan->ranges.count) VEC_PUSH(g->arena, plan->ranges, *range);
+  }
+}
+
+const KernelOp hopper_linear_kernels[] = {
+    {OP_LINEAR, accepts, build_linear, .in_memory = 3, .read_often = 4, .has_epilogue = true},
+    {OP_INTEGER_LINEAR, accepts, build_linear, .in_memory = 3, .has_epilogue = true},
+    {0},
+};

@@ -1,0 +1,55 @@
+#include "cuda/product.h"
+
+// Split operands cost about as much accuracy as 64 roundings of a plain sum.
+enum { LEAST_EXACT_DEPTH = 32 };
+
+Product product_of(Graph *g, const Node *node) {
+  int rank = ir_rank(node), batch_axes = node->op == OP_MATMUL ? rank - 2 : 0;
+  return (Product){shape_product(g, &node->shape, 0, batch_axes),
+                   shape_product(g, &node->shape, batch_axes, rank - 1), ir_dim(g, node, -1),
+                   ir_dim(g, node->in[0], -1)};
+}
+
+bool product_is_exact(const Target *target, const Node *node) {
+  return node->dtype == F32 && target->options->precision == PRECISION_EXACT;
+}
+
+bool product_suits_tensor_cores(const Target *target, Graph *g, const Node *node) {
+  if (product_is_exact(target, node))
+    return !guard_less(g, ir_dim(g, node->in[0], -1), sym_int(g, LEAST_EXACT_DEPTH));
+  return node->op == OP_INTEGER_LINEAR || dtype_accumulator(node->dtype) == F32;
+}
+
+bool linear_is_aligned(const Target *target, Graph *g, Node *node) {
+  Node *weight = node->in[1];
+  return sym_exact_div(g, ir_dim(g, weight, 1), sym_int(g, 16 / dtype_size(weight->dtype))) &&
+         product_suits_tensor_cores(target, g, node);
+}
+
+int define_product(Kernel *k, int most_lanes) {
+  Node *node = k->node;
+  Product p = product_of(k->g, node);
+  int lanes = kernel_lanes(k, p.columns, most_lanes);
+  kernel_type(k, "T", node->in[0]->dtype);
+  kernel_type(k, "W", node->in[1]->dtype);
+  kernel_size(k, "M", p.rows);
+  kernel_size(k, "N", p.columns);
+  kernel_size(k, "K", p.depth);
+  kernel_define(k, "EXACT", "%d", product_is_exact(k->target, node));
+  kernel_define(k, "LANES", "%d", lanes);
+  Node *bias = node->count > 2 ? node->in[2] : ir_full(k->g, node->dtype, SHAPE(p.columns), 0);
+  kernel_reader(k, "read_bias", bias, SHAPE(p.columns), lanes);
+  return lanes;
+}
+
+void define_linear(Kernel *k, int most_lanes) {
+  Node *node = k->node;
+  Product p = product_of(k->g, node);
+  int lanes = define_product(k, most_lanes);
+  kernel_define(k, "CONSTANT_WEIGHTS", "%d",
+                kernel_is_constant(k, node->in[1]) &&
+                    (node->count < 3 || kernel_is_constant(k, node->in[2])));
+  kernel_input(k, "INPUT", node->in[0]);
+  kernel_input(k, "WEIGHT", node->in[1]);
+  kernel_writer(k, "write", SHAPE(p.rows, p.columns), lanes);
+}

@@ -1,0 +1,145 @@
+"""Linear layers and matrix products at the edges of their tiles, against numpy in float64."""
+
+import harness
+import numpy as np
+import pytest
+from harness import F16, F32, F64, I32, ON_GPU, check, node, normal, seeded
+
+# On a GPU the rows select the tiling, so these cross from each one to the next.
+ROWS = [1, 7, 9, 17, 63, 65, 128, 129, 197, 300, 641, 1500, 4099] if ON_GPU else [1, 9, 65]
+
+
+def wide(*arrays):
+    return [array.astype(F64) for array in arrays]
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "columns", "depth", "precision"),
+    [
+        (F32, 388, 1540, "exact"),
+        (F32, 1151, 100, "exact"),
+        (F32, 70, 67, "exact"),
+        (F32, 66, 12, "exact"),
+        (F32, 258, 520, "tf32"),
+        (F16, 2312, 264, "exact"),
+        (F16, 193, 2056, "exact"),
+        (F16, 1161, 8, "exact"),
+        (F16, 130, 35, "exact"),
+    ],
+)
+def test_linear_with_bias_and_epilogue(dtype, columns, depth, precision):
+    random = seeded(f"linear {columns}")
+    w, b = (
+        normal(random, depth, columns, dtype=dtype, scale=depth**-0.5),
+        normal(random, columns, dtype=dtype),
+    )
+    feeds = [
+        {"x": normal(random, rows, depth, dtype=dtype), "r": normal(random, rows, columns, dtype=dtype)}
+        for rows in ROWS
+    ]
+
+    def expected(feed):
+        x, r, weight, bias = wide(feed["x"], feed["r"], w, b)
+        return [(np.maximum(x @ weight + bias, 0) + r).astype(dtype)]
+
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Add", "p b", "q"),
+        node("Relu", "q", "s"),
+        node("Add", "s r", "y"),
+    ]
+    tolerance = 1e-5 if dtype == F32 and precision == "exact" else 5e-3
+    check(
+        nodes, feeds, constants={"w": w, "b": b}, expected=expected, tolerance=tolerance, precision=precision
+    )
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(200, 272), (33, 50)])
+@pytest.mark.parametrize("left", [np.uint8, np.int8])
+@pytest.mark.parametrize("right", [np.uint8, np.int8])
+def test_integer_linear_is_exact(left, right, columns, depth):
+    random = seeded("integer linear")
+
+    def draw(dtype, *shape):
+        return random.integers(0, 256, shape, np.uint8).view(dtype)
+
+    w = draw(right, depth, columns)
+    feeds = [{"x": draw(left, rows, depth)} for rows in ROWS]
+    check(
+        [node("MatMulInteger", "x w", "y")],
+        feeds,
+        constants={"w": w},
+        expected=lambda feed: [np.matmul(*wide(feed["x"], w)).astype(I32)],
+    )
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize(
+    ("turn_left", "turn_right", "sizes"),
+    [
+        (False, False, [(2, 63, 65, 33), (3, 1, 130, 64), (40, 129, 257, 70)]),
+        (False, True, [(2, 72, 136, 40), (40, 72, 136, 40)]),
+        (True, False, [(2, 136, 200, 72), (40, 136, 200, 72)]),
+        (True, True, [(1, 65, 66, 100)]),
+    ],
+)
+def test_batched_products_of_views(dtype, turn_left, turn_right, sizes):
+    random = seeded("batched")
+    nodes = [node("Transpose", name, f"{name}t", perm=[0, 2, 1]) for name in "ab"]
+    nodes = [each for each, turned in zip(nodes, (turn_left, turn_right), strict=True) if turned]
+    nodes.append(node("MatMul", f"a{'t' * turn_left} b{'t' * turn_right}", "y"))
+
+    def turn(x, turned):
+        return np.ascontiguousarray(x.swapaxes(1, 2)) if turned else x
+
+    feeds = [
+        {
+            "a": turn(normal(random, batch, rows, depth, dtype=dtype), turn_left),
+            "b": turn(normal(random, batch, depth, columns, dtype=dtype, scale=0.1), turn_right),
+        }
+        for batch, rows, columns, depth in sizes
+    ]
+    check(
+        nodes,
+        feeds,
+        expected=lambda f: [
+            np.matmul(*wide(turn(f["a"], turn_left), turn(f["b"], turn_right))).astype(dtype)
+        ],
+        tolerance=1e-5 if dtype == F32 else 5e-3,
+    )
+
+
+def multiply(x, w, is_constant):
+    feed, constants = ({"x": x}, {"w": w}) if is_constant else ({"x": x, "w": w}, {})
+    proto = harness.model([node("MatMul", "x w", "y")], [feed], constants=constants)
+    return harness.session(proto).run(None, feed)[0]
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize("depth", [8, 32, 384, 16384])
+def test_float32_is_within_twice_the_error_of_sgemm(depth, is_constant):
+    random = seeded("accuracy")
+    for mean in (0, 3):  # sums of one sign show a rounding towards zero
+        x, w = normal(random, 96, depth) + F32(mean), normal(random, depth, 80) + F32(mean)
+        exact = np.matmul(*wide(x, w))
+        plain = np.zeros(exact.shape, F32)
+        for k in range(depth):
+            plain = (plain + np.outer(*wide(x[:, k], w[k]))).astype(F32)
+        assert distance(multiply(x, w, is_constant), exact) <= 2 * distance(plain, exact)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize("rows", [8, 96])
+def test_float32_keeps_infinities_nan_and_the_largest_floats(rows, is_constant):
+    random = seeded("extremes")
+    x, w = (random.uniform(-0.4, 0.4, shape).astype(F32) for shape in ((rows, 384), (384, 80)))
+    low_nan, high_nan = np.array([0x7F800001, 0x7FFFFFFF], np.uint32).view(F32)
+    for i, value in enumerate([np.inf, -np.inf, low_nan, high_nan, np.finfo(F32).max, np.finfo(F32).min]):
+        x[i, 40 * i], w[40 * i + 7, 9 * i] = value, value
+    with np.errstate(invalid="ignore"):
+        expected = np.matmul(*wide(x, w)).astype(F32)
+    harness.assert_close(multiply(x, w, is_constant), expected)
