@@ -39,6 +39,11 @@ def test_gemm(random, dtype, flags):
     check([gemm], feeds, constants={"b": b}, expected=expected)
 
 
+def test_gemm_of_a_vector(random):
+    feeds = [{"a": normal(random, *shape)} for shape in ((3,), (2, 3))]
+    check([node("Gemm", "a b", "y")], feeds, constants={"b": normal(random, 3, 4)})
+
+
 def test_half_product_is_scaled_before_it_is_rounded():
     nodes = [
         node("Gemm", "a a", "y", alpha=2**-8),

@@ -31,8 +31,10 @@ static Node *scaled_product(Lowering *l, Node *a, Node *b, double alpha) {
   return scaled(l->g, product(l, ir_cast(l->g, a, dtype), ir_cast(l->g, b, dtype)), alpha);
 }
 
+// As in ONNX Runtime, the first input may be one row as a vector.
 static Node *matrix(Lowering *l, int index, bool transposed) {
   Node *x = input(l, index);
+  if (index == 0 && ir_rank(x) == 1) x = ir_unsqueeze(l->g, x, 0);
   if (ir_rank(x) != 2)
     ir_fail(l->g, "input %d has shape %s, not that of a matrix", index,
             shape_text(l->g, &x->shape));

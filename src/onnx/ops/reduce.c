@@ -28,7 +28,8 @@ static Node *reduce(Graph *g, Reduction reduction, Node *x, uint32_t axes) {
     case PRODUCT: return ir_reduce(g, OP_MUL, x, axes);
     case MIN: return ir_reduce(g, OP_MIN, x, axes);
     case MAX: return ir_reduce(g, OP_MAX, x, axes);
-    case MEAN: return ir_mean(g, x, axes);
+    // The mean of nothing is undefined, and 0 in ONNX Runtime.
+    case MEAN: return shape_is_empty(&x->shape) ? sum(g, x, axes) : ir_mean(g, x, axes);
     case L1: return sum(g, ir_unary(g, OP_ABS, x), axes);
     case SUM_SQUARE: return sum_of_squares(g, ir_widen(g, x), axes);
     case L2: return ir_unary(g, OP_SQRT, sum_of_squares(g, real, axes));
