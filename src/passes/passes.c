@@ -1,6 +1,7 @@
 // The order of the fusions, and the way back out of them.
 #include "passes/passes.h"
 
+#include "passes/fuse_packed.h"
 #include "passes/rewrite.h"
 
 static bool has_convolution(Graph *g, const Region *region) {
@@ -19,7 +20,7 @@ static void arrange_convolutions(Graph *g, Region *region) {
 }
 
 void pass_fuse(Graph *g, Region *region) {
-  static void (*const fusions[])(Graph *, Region *) = {fuse_norms, fuse_attention,
+  static void (*const fusions[])(Graph *, Region *) = {fuse_packed, fuse_norms, fuse_attention,
                                                        arrange_convolutions, fuse_linears};
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);
