@@ -111,3 +111,26 @@ def test_a_value_that_only_a_body_uses(random):
     reasons = [each.reason for each in mlx_ep.explain(proto.SerializeToString(), device=DEVICE).declined]
     old = ["only bodies use 'w', which needs ONNX Runtime 1.27"]
     assert reasons == (old if ort.__version__.startswith("1.26.") else [])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "m.register_execution_provider_library(device_tensors=True, device=DEVICE)",
+        "m.providers(DEVICE, device_tensors='on')",
+        "m.append_to_session_options(ort.SessionOptions(), m.EP_NAME, {'device_tensors': 1})",
+    ],
+)
+def test_the_call_that_registers_can_ask_for_device_tensors(call):
+    code = f"""
+import os, onnxruntime_ep_mlx as m
+from harness import *
+before = dict(os.environ)
+{call}
+assert dict(os.environ) == before
+x = ort.OrtValue.ortvalue_from_numpy(ints(3, 4), "gpu", 0, 0x106B)
+ours = session(model([node("Neg", "x", "y")], [{{"x": ints(0, 0)}}]), device_tensors=1)
+print(ours.run(None, {{"x": x}})[0])
+"""
+    done = run_python(code, ONNXRUNTIME_EP_MLX_DEVICE=DEVICE)
+    assert (done.stdout, done.stderr) == ("[-3 -4]\n", "")

@@ -36,7 +36,7 @@ def test_accepted(options):
         ({"cache_limit_bytes": "5 parsecs"}, "cache_limit_bytes.*512MB"),
         ({"memory_limit_bytes": "9" * 30}, "memory_limit_bytes"),
         ({"kv_cache": "disk"}, "kv_cache.*host, mirror"),
-        ({"device_tensors": 1}, "device_tensors is on, but this version"),
+        ({"device_tensors": 1}, "device_tensors is 1, but the library was registered with 0"),
         ({"precison": "tf32"}, 'unknown option "precison"; the options are .*precision'),
     ],
 )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ._library import as_text, library_path
@@ -48,11 +49,43 @@ def _devices(name: str) -> list[Any]:
     return [device for device in runtime().get_ep_devices() if device.ep_name == name]
 
 
-def register_execution_provider_library(name: str = EP_NAME) -> str:
-    """Registers the library under `name`, unless that is done, and returns its path."""
+@contextlib.contextmanager
+def _in_environment(options: Mapping[str, object]) -> Iterator[None]:
+    """ONNX Runtime's call that registers takes no options, so the library reads these from variables."""
+    variables = {
+        f"ONNXRUNTIME_EP_MLX_{key.upper()}": text for key, text in as_text(options).items() if text.strip()
+    }
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _register(name: str, options: Mapping[str, object]) -> None:
+    early = {key: options.get(key) for key in ("device_tensors", "device")}
+    if early["device_tensors"] is None:
+        early = {}  # one session's device must not hide the GPU from later ones
     with _registering:
-        if not _devices(name or EP_NAME):
-            runtime().register_execution_provider_library(name or EP_NAME, library_path())
+        if _devices(name):
+            return
+        if early:
+            status(**early)  # type: ignore[arg-type]  # registration would pass over a bad value
+        with _in_environment(early):
+            runtime().register_execution_provider_library(name, library_path())
+
+
+def register_execution_provider_library(
+    name: str = EP_NAME, *, device_tensors: object = None, device: str | None = None
+) -> str:
+    """Registers the library under `name`, unless that is done, and returns its path.
+
+    The call that registers settles `device_tensors`, and with it the kind of `device` that holds them.
+    """
+    _register(name or EP_NAME, {"device_tensors": device_tensors, "device": device})
     return library_path()
 
 
@@ -60,7 +93,7 @@ def append_to_session_options(
     so: ort.SessionOptions, name: str = EP_NAME, provider_options: Mapping[str, object] | None = None
 ) -> ort.SessionOptions:
     """Registers the library, adds the provider to `so`, and returns `so`."""
-    register_execution_provider_library(name)
+    _register(name or EP_NAME, provider_options or {})
     so.add_provider_for_devices(_devices(name or EP_NAME)[:1], as_text(provider_options or {}))
     return so
 
@@ -91,7 +124,7 @@ def providers(device: str | None = None, **options: object) -> list[str | tuple[
         return [CPU]
     if found.policy == "gpu" and not found.gpu_active:
         raise RuntimeError(f"no GPU can be used: {found.warning}")
-    register_execution_provider_library()
     settings = as_text({"device": device, **options})
+    _register(EP_NAME, settings)
     peers = working_gpu_providers(runtime()) if found.policy == "auto" and not found.gpu_active else []
     return [(EP_NAME, settings) if settings else EP_NAME, *peers, CPU]

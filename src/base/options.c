@@ -168,6 +168,7 @@ static void read_option(Parser *p, const Option *option) {
   }
   if (!text) return;
   void *field = (char *)p->options + option->offset;
+  p->options->device_tensors_is_given |= field == &p->options->device_tensors;
   if (option->kind == KIND_PATH) {
     if (snprintf(field, MAX_OPTION_PATH, "%s", text) >= MAX_OPTION_PATH)
       refuse(p, option, source, text);
@@ -202,10 +203,6 @@ static void parse(void *context) {
   const char *text = trim(&p->arena, getenv(VARIABLE_PREFIX "NO_COMPILE"));
   if (text && parse_value(p, &no_compile, VARIABLE_PREFIX "NO_COMPILE", text))
     p->options->enable_compile = false;
-  if (p->options->device_tensors)
-    arena_raise(&p->arena, fail(STATUS_INVALID,
-                                "option device_tensors is on, but this version keeps no tensors on "
-                                "the GPU between runs"));
 }
 
 Status options_parse(const char *provider, const OptionEntry *entries, size_t count,

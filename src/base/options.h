@@ -19,13 +19,14 @@ typedef struct Options {
   bool enable_compile;
   int64_t cache_limit_bytes;
   int64_t memory_limit_bytes;
+  bool device_tensors, device_tensors_is_given;
   bool verbose;
   bool claim_debug;
   char dump_ir[MAX_OPTION_PATH];
   // Accepted, so that programs which set them run; nothing depends on them yet.
   int64_t wired_limit_bytes, gpu_capture_eval;
   KvCache kv_cache;
-  bool device_tensors, trace_fine;
+  bool trace_fine;
   char trace[MAX_OPTION_PATH], gpu_capture[MAX_OPTION_PATH];
 } Options;
 
