@@ -71,6 +71,15 @@ Syms sizes_operand(Lowering *l, Ints attribute, int input_index) {
   return sizes;
 }
 
+// Kernels have constant offsets in their source, so each part would be compiled by itself.
+static Sym *part_offset(Graph *g, Sym *offset, int parts) {
+  enum { MOST_CONSTANT_OFFSETS = 16 };
+  if (parts <= MOST_CONSTANT_OFFSETS || !sym_is_constant(offset)) return offset;
+  return sym_of_atom(
+      g,
+      (Atom){.kind = ATOM_OPAQUE, .a = offset, .lowest = offset->value, .highest = offset->value});
+}
+
 Node **split_parts(Graph *g, Node *x, int64_t axis, Syms sizes) {
   Node **parts = NEW(g->arena, Node *, sizes.count);
   Sym *start = sym_int(g, 0), *whole = ir_dim(g, x, axis);
@@ -78,7 +87,7 @@ Node **split_parts(Graph *g, Node *x, int64_t axis, Syms sizes) {
     if (guard_negative(g, sizes.items[i]) || guard_less(g, whole, sizes.items[i]))
       ir_fail(g, "a part of size %" PRId64 " does not fit an axis of %" PRId64,
               sizes.items[i]->value, whole->value);
-    parts[i] = ir_slice(g, x, axis, start, sizes.items[i], 1);
+    parts[i] = ir_slice(g, x, axis, part_offset(g, start, sizes.count), sizes.items[i], 1);
     start = sym_add(g, start, sizes.items[i]);
   }
   if (!guard_equal(g, start, whole))

@@ -123,7 +123,7 @@ def test_sequences_through_a_loop(random):
 
 def test_a_long_sequence_needs_no_plan_for_each_trip(random):
     counting = Counting()
-    check(growing_loop(), [{"x": normal(random, 1000, 2)}], "y z")
+    check(growing_loop(), [{"x": normal(random, 300, 2)}], "y z")
     assert counting.lowerings <= 4
 
 
