@@ -1,5 +1,7 @@
 """The MLX back end: what it does where a device lacks something, and the memory that it takes."""
 
+import math
+
 import numpy as np
 import pytest
 from harness import F32, F64, I64, check, graph, ints, model, node, normal, run_python, session, tensor
@@ -34,6 +36,14 @@ def test_float64_stays_exact_beside_float32(random):
         for n in (5, 2)
     ]
     check(nodes, feeds, "y rows", enable_compile=False)
+
+
+def test_exp_and_erf_keep_their_range():
+    x = np.array([88.5, 7e-21, 4.8e-7], F32)
+    nodes = [node("Exp", "x", "y"), node("Erf", "x", "z")]
+    y, z = session(model(nodes, [{"x": x}], "y z"), device="cpu").run(None, {"x": x})
+    np.testing.assert_allclose(y, np.exp(x), rtol=1e-6)
+    np.testing.assert_allclose(z, [math.erf(each) for each in x], rtol=1e-6)
 
 
 def test_unknown_capabilities_are_refused(monkeypatch):
