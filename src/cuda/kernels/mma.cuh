@@ -65,25 +65,26 @@ __forceinline__ void multiply_add(float (&c)[4], const Fragment<4> &a, const Fra
   mma<T>(c, a.high, b.high);
 }
 
-// PRODUCTS products' depth of a warp's tile. `left(out, i, k)` gives its i-th 16 rows for product k
-// as `mma` takes them, and `right(out, j, k)` its j-th 16 columns in that same form.
-template <class A, class B, bool IS_EXACT, int PRODUCTS, class S, int ROWS, int COLUMNS, class Left,
-          class Right>
-__forceinline__ void multiply_step(S (&sums)[ROWS][COLUMNS][4], Left left, Right right) {
+// PRODUCT_COUNT products' depth of a warp's tile. `left(out, i, k)` gives its i-th 16 rows for
+// product k as `mma` takes them, and `right(out, j, k)` its j-th 16 columns in that same form.
+template <class A, class B, bool IS_EXACT, int PRODUCT_COUNT, class S, int ROW_BLOCKS,
+          int COLUMN_BLOCKS, class Left, class Right>
+__forceinline__ void multiply_step(S (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], Left left,
+                                   Right right) {
   // Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
-  S partial[ROWS][COLUMNS][4] = {}, small[ROWS][COLUMNS][4] = {};
-  EACH (k, PRODUCTS) {
-    Fragment<2> columns[COLUMNS];
+  S partial[ROW_BLOCKS][COLUMN_BLOCKS][4] = {}, small[ROW_BLOCKS][COLUMN_BLOCKS][4] = {};
+  EACH (k, PRODUCT_COUNT) {
+    Fragment<2> columns[COLUMN_BLOCKS];
     Fragment<4> rows;
     u32 bits[4];
-    EACH (j, COLUMNS / 2) {
+    EACH (j, COLUMN_BLOCKS / 2) {
       right(bits, j, k);
       EACH (e, 4) columns[2 * j + e % 2].template take<B, IS_EXACT>(e / 2, bits[e]);
     }
-    EACH (i, ROWS) {
+    EACH (i, ROW_BLOCKS) {
       left(bits, i, k);
       EACH (e, 4) rows.take<A, IS_EXACT>(e, bits[e]);
-      EACH (j, COLUMNS) {
+      EACH (j, COLUMN_BLOCKS) {
         if constexpr (IS_EXACT) {
           mma<float>(small[i][j], rows.low, columns[j].high);
           mma<float>(small[i][j], rows.high, columns[j].low);
@@ -97,8 +98,8 @@ __forceinline__ void multiply_step(S (&sums)[ROWS][COLUMNS][4], Left left, Right
     }
   }
   if constexpr (IS_EXACT)
-    EACH (i, ROWS)
-      EACH (j, COLUMNS)
+    EACH (i, ROW_BLOCKS)
+      EACH (j, COLUMN_BLOCKS)
         EACH (e, 4) sums[i][j][e] += partial[i][j][e] + small[i][j][e];
 }
 
