@@ -8,7 +8,11 @@ Node *clamp_between(Graph *g, Node *x, Node *lowest, Node *highest) {
   return ir_select(g, ir_binary(g, OP_LT, lowest, x), ir_binary(g, OP_MIN, x, highest), lowest);
 }
 
-static Node *clamp_finite(Graph *g, Node *x) {
+Node *lies_between(Graph *g, Node *x, Node *lowest, Node *highest) {
+  return ir_binary(g, OP_AND, ir_binary(g, OP_LE, lowest, x), ir_binary(g, OP_LE, x, highest));
+}
+
+Node *clamp_finite(Graph *g, Node *x) {
   return clamp_between(g, x, ir_int(g, x->dtype, -MAX_ELEMENTS), ir_int(g, x->dtype, MAX_ELEMENTS));
 }
 
@@ -32,62 +36,62 @@ static Node *mirror_index(Graph *g, Node *index, Sym *size, bool at_centers) {
   return ir_binary(g, OP_MIN, index, ir_sub(g, last, index));
 }
 
-// Keys's cubic at distances up to 1, and from 1 to 2.
-static Node *cubic_near(Graph *g, Node *t, double a) {
-  Node *factor = ir_with(g, OP_SUB, ir_with(g, OP_MUL, t, a + 2), a + 3);
-  return ir_with(g, OP_ADD, ir_mul(g, factor, ir_mul(g, t, t)), 1);
-}
-
-static Node *cubic_far(Graph *g, Node *t, double a) {
-  Node *rest = ir_with(g, OP_SUB, t, 2);
-  return ir_mul(g, ir_with(g, OP_MUL, ir_with(g, OP_SUB, t, 1), a), ir_mul(g, rest, rest));
-}
-
 Node *filter_weight(Graph *g, const Filter *filter, Node *distance) {
   Node *t = ir_unary(g, OP_ABS, distance);
   if (filter->interpolation == SAMPLE_LINEAR)
     return ir_with(g, OP_MAX, ir_sub(g, ir_float(g, t->dtype, 1), t), 0);
-  return ir_select(g, ir_with(g, OP_LE, t, 1), cubic_near(g, t, filter->cubic_slope),
-                   cubic_far(g, ir_with(g, OP_MIN, t, 2), filter->cubic_slope));
+  double a = filter->cubic_slope;
+  Node *near = ir_mul(g, ir_with(g, OP_SUB, ir_with(g, OP_MUL, t, a + 2), a + 3), ir_mul(g, t, t));
+  Node *rest = ir_with(g, OP_MIN, ir_with(g, OP_SUB, t, 2), 0);
+  Node *far = ir_mul(g, ir_with(g, OP_MUL, ir_with(g, OP_SUB, t, 1), a), ir_mul(g, rest, rest));
+  return ir_select(g, ir_with(g, OP_LE, t, 1), ir_with(g, OP_ADD, near, 1), far);
 }
 
-Taps filter_taps(Graph *g, const Filter *filter, Node *coordinates, Sym *size) {
-  bool nearest = filter->interpolation == SAMPLE_NEAREST;
-  coordinates = clamp_finite(g, coordinates);
-  Node *whole = ir_unary(g, nearest ? OP_ROUND : OP_FLOOR, coordinates);
-  Node *one = ir_float(g, whole->dtype, 1);
-  Node *past = ir_sub(g, coordinates, whole), *ahead = ir_sub(g, one, past);
-  Taps taps = {.count = nearest ? 1 : 2, .size = size, .weight = {nearest ? one : ahead, past}};
-  if (filter->interpolation == SAMPLE_CUBIC) {
-    double a = filter->cubic_slope;
-    taps = (Taps){.count = 4,
-                  .size = size,
-                  .weight = {cubic_far(g, ir_add(g, past, one), a), cubic_near(g, past, a),
-                             cubic_near(g, ahead, a), cubic_far(g, ir_add(g, ahead, one), a)}};
-  }
-  for (int i = 0; i < taps.count; i++) {
-    Node *index = ir_with(g, OP_ADD, ir_cast(g, whole, I64), i - (taps.count == 4));
-    if (filter->outside == OUTSIDE_ZERO) taps.inside[i] = index_is_inside(g, index, size);
-    taps.index[i] = filter->outside < OUTSIDE_MIRROR
-                        ? clamp_index(g, index, size)
-                        : mirror_index(g, index, size, filter->outside == OUTSIDE_MIRROR_CENTERS);
+Taps filter_taps(Graph *g, const Filter *filter, const Points *points) {
+  static const int widths[] = {[SAMPLE_NEAREST] = 1, [SAMPLE_LINEAR] = 2, [SAMPLE_CUBIC] = 4};
+  int width = widths[filter->interpolation], rank = ir_rank(points->place[0]) + 1;
+  Taps taps = {1, points->map, ir_float(g, points->place[0]->dtype, 1), ir_int(g, BOOL, 1)};
+  for (int i = 0; i < points->axes; i++)
+    if ((taps.count *= width) > MAX_SAMPLE_TAPS)
+      ir_refuse(g, "a sample in %d axes is past the limit of %d elements", points->axes,
+                MAX_SAMPLE_TAPS);
+  Node *number = ir_iota_along(g, I64, sym_int(g, taps.count), 0, rank);
+  for (int i = 0; i < points->axes; i++, number = ir_with(g, OP_DIV, number, width)) {
+    Sym *size = points->size[i];
+    Node *offset = ir_with(g, OP_SUB, ir_with(g, OP_REM, number, width), width == 4);
+    Node *whole = ir_unary(g, width == 1 ? OP_ROUND : OP_FLOOR, points->place[i]);
+    Node *index = ir_add(g, ir_cast(g, whole, I64), offset);
+    offset = ir_cast(g, offset, whole->dtype);
+    if (filter->outside == OUTSIDE_ZERO) {
+      Node *last = ir_sym(g, whole->dtype, sym_plus(g, size, -1));
+      Node *inside = lies_between(g, ir_add(g, whole, offset), ir_int(g, whole->dtype, 0), last);
+      taps.inside = ir_binary(g, OP_AND, taps.inside, inside);
+    }
+    index = filter->outside < OUTSIDE_MIRROR
+                ? clamp_index(g, index, size)
+                : mirror_index(g, index, size, filter->outside == OUTSIDE_MIRROR_CENTERS);
+    taps.index = ir_add(g, ir_mul(g, taps.index, ir_sym(g, I64, size)), index);
+    if (width == 1) continue;
+    Node *distance = ir_sub(g, ir_sub(g, points->place[i], whole), offset);
+    taps.weight = ir_mul(g, taps.weight, filter_weight(g, filter, distance));
   }
   return taps;
 }
 
-Node *sample_maps(Graph *g, Op combine, Node *table, Node *map, const Taps *taps, int axes) {
-  if (!axes) return ir_gather(g, table, ir_squeeze(g, map, axis_bit(ir_rank(map) - 1)), 0);
-  int64_t elements = 1;
-  for (int i = 0; i < axes; i++) elements *= taps[i].count;
-  if (elements > MAX_SAMPLE_TAPS)
-    ir_refuse(g, "a sample in %d axes is past the limit of %d elements", axes, MAX_SAMPLE_TAPS);
-  Node *first = ir_mul(g, map, ir_sym(g, I64, taps->size)), *total = NULL;
-  for (int i = 0; i < taps->count; i++) {
-    Node *part =
-        sample_maps(g, combine, table, ir_add(g, first, taps->index[i]), taps + 1, axes - 1);
-    if (taps->inside[i]) part = ir_select(g, taps->inside[i], part, ir_int(g, part->dtype, 0));
-    if (taps->count > 1)
-      part = ir_mul(g, ir_cast(g, part, taps->weight[i]->dtype), taps->weight[i]);
+Node *tap_of(Graph *g, Node *taps, int number) {
+  return ir_squeeze(g, ir_part(g, taps, 0, number, 1), axis_bit(0));
+}
+
+Node *sample_maps(Graph *g, Op combine, Node *table, const Filter *filter, const Points *points) {
+  Taps taps = filter_taps(g, filter, points);
+  Node *total = NULL;
+  for (int i = 0; i < taps.count; i++) {
+    Node *row = tap_of(g, taps.index, i);
+    Node *part = ir_gather(g, table, ir_squeeze(g, row, axis_bit(ir_rank(row) - 1)), 0);
+    if (filter->outside == OUTSIDE_ZERO)
+      part = ir_select(g, tap_of(g, taps.inside, i), part, ir_int(g, part->dtype, 0));
+    if (taps.count > 1)
+      part = ir_mul(g, ir_cast(g, part, taps.weight->dtype), tap_of(g, taps.weight, i));
     total = total ? ir_binary(g, combine, total, part) : part;
   }
   return total;

@@ -1,6 +1,5 @@
 // Reading a tensor between its elements: what Resize, GridSample, DeformConv and RoiAlign share.
-// Coordinates are floats that count elements. They may be anything, NaN included: every index that
-// comes of them is in range.
+// Coordinates are floats that count elements.
 #pragma once
 
 #include "ir/fused.h"
@@ -14,27 +13,37 @@ typedef struct Filter {
   double cubic_slope;  // the coefficient `a` of Keys's cubic
 } Filter;
 
-// The elements along one axis that make up a sample at each coordinate.
+// Points in maps. Their coordinates are finite, as `clamp_finite` makes them, and broadcast.
+typedef struct Points {
+  int axes;
+  Sym *size[MAX_RANK];  // of the maps
+  Node *place[MAX_RANK];
+  Node *map;  // int64: which map each point is in
+} Points;
+
+// The elements that make up the sample at each point, along a new first axis. They are stacked
+// because a GPU spends a kernel on each such tensor.
 typedef struct Taps {
   int count;
-  Sym *size;
-  Node *index[4];   // int64
-  Node *weight[4];  // in the type of the coordinates
-  Node *inside[4];  // whether the element counts; NULL if it always does
+  Node *index;  // int64, over all maps; always in range
+  Node *weight;
+  Node *inside;  // with OUTSIDE_ZERO, whether the element counts
 } Taps;
 
-Taps filter_taps(Graph *g, const Filter *filter, Node *coordinates, Sym *size);
+Taps filter_taps(Graph *g, const Filter *filter, const Points *points);
+Node *tap_of(Graph *g, Node *taps, int number);  // of one of those tensors
 // The weight of a linear or cubic filter at a distance, of either sign.
 Node *filter_weight(Graph *g, const Filter *filter, Node *distance);
 
-// Samples maps of `axes` axes, whose elements are the rows of `table` [maps * sizes.., channels].
-// `map` says which, and broadcasts with the taps; these have a last axis of 1, which becomes the
-// channels. `combine` joins the weighted elements, in the type of the weights; a lone element stays
-// as it is.
-Node *sample_maps(Graph *g, Op combine, Node *table, Node *map, const Taps *taps, int axes);
+// Samples maps whose elements are the rows of `table` [maps * sizes.., channels]. The points have a
+// last axis of 1, which becomes the channels. `combine` joins the weighted elements, in the type of
+// the coordinates; the nearest element keeps its own.
+Node *sample_maps(Graph *g, Op combine, Node *table, const Filter *filter, const Points *points);
 
+Node *lies_between(Graph *g, Node *x, Node *lowest, Node *highest);
+Node *clamp_finite(Graph *g, Node *x);                                // to within 2^40
 Node *clamp_between(Graph *g, Node *x, Node *lowest, Node *highest);  // NaN gives `lowest`
-Node *whole_number(Graph *g, Node *x);  // floor, as an int64 within 2^40
+Node *whole_number(Graph *g, Node *x);  // the floor of any float, clamped, as int64
 Node *clamp_index(Graph *g, Node *index, Sym *size);
 Node *index_is_inside(Graph *g, Node *index, Sym *size);
 

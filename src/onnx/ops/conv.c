@@ -194,7 +194,10 @@ static void lower_deform_conv(Lowering *l) {
   Sym *batch = ir_dim(g, x, 0), *groups = sym_int(g, offset_groups), *one = sym_int(g, 1);
   Sym *taps = shape_product(g, &weight->shape, 2, axes + 2);
   Node *offsets = ir_widen(g, per_tap(g, "offset", input(l, 2), shape, groups, taps, axes));
-  Taps samples[MAX_RANK] = {0};
+  Sym *maps = sym_mul(g, batch, groups);
+  Points points = {
+      .axes = axes,
+      .map = ir_reshape(g, ir_iota(g, I64, maps), SHAPE(batch, one, one, groups, one))};
   for (int i = 0; i < axes; i++) {
     WindowAxis along =
         window_axis(g, &window, i, axes, ir_dim(g, x, i + 2), ir_dim(g, weight, i + 2));
@@ -202,16 +205,15 @@ static void lower_deform_conv(Lowering *l) {
                          spatial_coordinate(g, &weight->shape, i + 2, along.dilation));
     place = ir_cast(g, ir_sub(g, place, ir_sym(g, I64, along.before)), offsets->dtype);
     place = ir_add(g, ir_unsqueeze(g, ir_unsqueeze(g, place, 2), 3), ir_part(g, offsets, 4, i, 1));
-    samples[i] = filter_taps(g, &(Filter){.interpolation = SAMPLE_LINEAR, .outside = OUTSIDE_ZERO},
-                             place, along.size);
+    points.place[i] = clamp_finite(g, place);
+    points.size[i] = along.size;
   }
-  Sym *maps = sym_mul(g, batch, groups);
   Node *table = ir_reshape(
       g, x,
       SHAPE(maps, sym_div(g, ir_dim(g, x, 1), groups), shape_product(g, &x->shape, 2, axes + 2)));
-  Node *map = ir_reshape(g, ir_iota(g, I64, maps), SHAPE(batch, one, one, groups, one));
-  Node *windows =
-      sample_maps(g, OP_ADD, ir_flatten(g, ir_move_axis(g, table, 1, 2), 0, 2), map, samples, axes);
+  table = ir_flatten(g, ir_move_axis(g, table, 1, 2), 0, 2);
+  Filter filter = {.interpolation = SAMPLE_LINEAR, .outside = OUTSIDE_ZERO};
+  Node *windows = sample_maps(g, OP_ADD, table, &filter, &points);
   if (has_input(l, 4))
     windows =
         ir_mul(g, windows, ir_widen(g, per_tap(g, "mask", input(l, 4), shape, groups, taps, 1)));

@@ -74,13 +74,12 @@ static bool is_unchanged(Graph *g, const Settings *s, const Axis *a) {
 
 // ---- Coordinates
 
-static Node *crop_coordinates(Graph *g, const Axis *a, Node *x) {
-  DType type = x->dtype;
+static Node *crop_coordinates(Graph *g, const Axis *a, DType type) {
   Node *start = ir_cast(g, a->start, type), *end = ir_cast(g, a->end, type);
   Node *last = ir_sym(g, type, sym_plus(g, a->from, -1));
   if (guard_is(g, a->to, 1))
-    return ir_add(g, x, ir_mul(g, ir_with(g, OP_MUL, ir_add(g, start, end), 0.5), last));
-  Node *moved = ir_mul(g, ir_mul(g, x, ir_sub(g, end, start)), last);
+    return ir_unsqueeze(g, ir_mul(g, ir_with(g, OP_MUL, ir_add(g, start, end), 0.5), last), 0);
+  Node *moved = ir_mul(g, ir_mul(g, ir_iota(g, type, a->to), ir_sub(g, end, start)), last);
   return ir_add(g, ir_mul(g, start, last),
                 ir_div(g, moved, ir_sym(g, type, sym_plus(g, a->to, -1))));
 }
@@ -88,12 +87,13 @@ static Node *crop_coordinates(Graph *g, const Axis *a, Node *x) {
 // Where each output lies in the input.
 static Node *coordinates(Graph *g, const Settings *s, const Axis *a, DType type) {
   if (guard_less(g, sym_int(g, FLOAT_COORDINATES), sym_max(g, a->from, a->to))) type = F64;
+  if (s->transform == CROP) return clamp_finite(g, crop_coordinates(g, a, type));
+  if (s->transform == PYTORCH_HALF_PIXEL && guard_is(g, a->to, 1)) return ir_iota(g, type, a->to);
   Node *x = ir_iota(g, type, a->to), *scale = scale_of(g, a, type);
   Node *center = ir_div(g, ir_with(g, OP_ADD, x, 0.5), scale);
   switch (s->transform) {
     case ASYMMETRIC: return ir_div(g, x, scale);
     case TF_HALF_PIXEL: return center;
-    case CROP: return crop_coordinates(g, a, x);
     case ALIGN_CORNERS:
       return ir_div(g, ir_mul(g, x, ir_sym(g, type, sym_plus(g, a->from, -1))),
                     ir_sym(g, type, sym_max(g, sym_plus(g, a->to, -1), sym_int(g, 1))));
@@ -104,10 +104,7 @@ static Node *coordinates(Graph *g, const Settings *s, const Axis *a, DType type)
       Node *margin = ir_mul(g, ir_with(g, OP_DIV, from, 2), ir_sub(g, ir_int(g, type, 1), covered));
       return ir_with(g, OP_SUB, ir_add(g, margin, center), 0.5);
     }
-    default:
-      return s->transform == PYTORCH_HALF_PIXEL && guard_is(g, a->to, 1)
-                 ? x
-                 : ir_with(g, OP_SUB, center, 0.5);
+    default: return ir_with(g, OP_SUB, center, 0.5);
   }
 }
 
@@ -138,9 +135,10 @@ static Node *resize_nearest(Graph *g, const Settings *s, const Axis *a, Node *x)
     return ir_flatten(g, ir_broadcast(g, x, shape), a->axis, a->axis + 2);
   }
   Rounding rounding = s->rounding != BY_DIRECTION ? s->rounding : shrinks(g, a) ? UP : DOWN;
-  Node *place = coordinates(g, s, a, F32), *index = whole_number(g, place);
+  Node *place = coordinates(g, s, a, F32), *whole = ir_unary(g, OP_FLOOR, place);
+  Node *index = ir_cast(g, whole, I64);
   if (rounding != DOWN) {
-    Node *past = ir_sub(g, place, ir_unary(g, OP_FLOOR, place));
+    Node *past = ir_sub(g, place, whole);
     double tie = rounding == HALF_UP ? 0.5 - TIE_WIDTH : 0.5 + TIE_WIDTH;
     Node *up = ir_binary(g, OP_LT, ir_float(g, past->dtype, rounding == UP ? 0 : tie), past);
     index = ir_add(g, index, ir_cast(g, up, I64));
@@ -155,18 +153,17 @@ static Node *resize_smooth(Graph *g, const Settings *s, const Axis *a, Node *x, 
   Filter filter = s->filter;
   bool excludes = s->exclude_outside && filter.interpolation == SAMPLE_CUBIC;
   filter.outside = excludes ? OUTSIDE_ZERO : OUTSIDE_EDGE;
-  Taps taps = filter_taps(g, &filter, coordinates(g, s, a, type), a->from);
-  Node *weights[4], *total = NULL;
-  for (int i = 0; i < taps.count; i++) {
-    weights[i] = ir_cast(g, taps.weight[i], type);
-    if (!excludes) continue;
-    weights[i] = ir_select(g, taps.inside[i], weights[i], ir_int(g, type, 0));
-    total = total ? ir_add(g, total, weights[i]) : weights[i];
+  Points points = {1, {a->from}, {coordinates(g, s, a, type)}, ir_int(g, I64, 0)};
+  Taps taps = filter_taps(g, &filter, &points);
+  taps.weight = ir_cast(g, taps.weight, type);
+  if (excludes) {
+    taps.weight = ir_select(g, taps.inside, taps.weight, ir_int(g, type, 0));
+    taps.weight = ir_div(g, taps.weight, ir_reduce(g, OP_ADD, taps.weight, axis_bit(0)));
   }
   Node *y = NULL, *first = NULL;
   for (int i = 0; i < taps.count; i++) {
-    Node *weight = along(g, total ? ir_div(g, weights[i], total) : weights[i], a->axis, x);
-    Node *value = ir_cast(g, ir_gather(g, x, taps.index[i], a->axis), type);
+    Node *weight = along(g, tap_of(g, taps.weight, i), a->axis, x);
+    Node *value = ir_cast(g, ir_gather(g, x, tap_of(g, taps.index, i), a->axis), type);
     if (!is_float && !first) {
       y = first = value;
       continue;
@@ -185,7 +182,7 @@ static Node *resize_antialiased(Graph *g, const Settings *s, const Axis *a, Node
   Sym *reach = host_sym(g, ir_unary(g, OP_CEIL, ir_div(g, support, scale)));
   Node *offsets =
       ir_sub(g, ir_iota(g, I64, sym_times(g, reach, 2)), ir_sym(g, I64, sym_plus(g, reach, -1)));
-  Node *index = ir_add(g, whole_number(g, place), offsets);
+  Node *index = ir_add(g, ir_cast(g, ir_unary(g, OP_FLOOR, place), I64), offsets);
   Node *distance = ir_mul(g, ir_sub(g, ir_cast(g, index, place->dtype), place), scale);
   Node *weights = ir_cast(g, filter_weight(g, &s->filter, distance), type);
   if (s->exclude_outside)
@@ -206,8 +203,7 @@ static Node *resize_axis(Graph *g, const Settings *s, const Axis *a, Node *x, DT
 static Node *extrapolate(Graph *g, const Settings *s, const Axis *a, Node *y) {
   Node *place = coordinates(g, s, a, y->dtype == F64 ? F64 : F32);
   Node *last = ir_sym(g, place->dtype, sym_plus(g, a->from, -1));
-  Node *inside =
-      ir_binary(g, OP_EQ, place, clamp_between(g, place, ir_int(g, place->dtype, 0), last));
+  Node *inside = lies_between(g, place, ir_int(g, place->dtype, 0), last);
   Node *value =
       from_sampling_type(g, ir_float(g, sampling_type(y->dtype), s->extrapolation), y->dtype);
   return ir_select(g, along(g, inside, a->axis, y), y, value);

@@ -31,16 +31,15 @@ static void lower_grid_sample(Lowering *l) {
             shape_text(g, &x->shape));
   bool picks = filter.interpolation == SAMPLE_NEAREST;
   DType type = grid->dtype == F64 ? F64 : picks ? F32 : sampling_type(x->dtype);
-  Taps taps[MAX_RANK] = {0};
+  Points points = {.axes = axes, .map = ir_iota_along(g, I64, ir_dim(g, x, 0), 0, ir_rank(x))};
   for (int i = 0; i < axes; i++) {
-    Sym *size = ir_dim(g, x, i + 2);
+    Sym *size = points.size[i] = ir_dim(g, x, i + 2);
     Node *place = ir_with(g, OP_ADD, ir_cast(g, ir_part(g, grid, -1, axes - 1 - i, 1), type), 1);
     place = ir_mul(g, place, ir_sym(g, type, sym_plus(g, size, -align_corners)));
     if (!align_corners) place = ir_with(g, OP_SUB, place, 1);
-    taps[i] = filter_taps(g, &filter, ir_with(g, OP_MUL, place, 0.5), size);
+    points.place[i] = clamp_finite(g, ir_with(g, OP_MUL, place, 0.5));
   }
-  Node *image = ir_iota_along(g, I64, ir_dim(g, x, 0), 0, ir_rank(x));
-  Node *y = sample_maps(g, OP_ADD, pixel_table(g, x), image, taps, axes);
+  Node *y = sample_maps(g, OP_ADD, pixel_table(g, x), &filter, &points);
   output(l, 0, ir_move_axis(g, from_sampling_type(g, y, x->dtype), -1, 1));
 }
 
@@ -162,20 +161,17 @@ static Node *region_edge(Graph *g, Node *regions, int index, double scale) {
 
 static Node *interpolated_sample(Graph *g, const Bins *bins, Node *const *point) {
   DType type = bins->start[0]->dtype;
-  Taps taps[2];
+  Points points = {.axes = 2, .size = {bins->size[0], bins->size[1]}, .map = bins->image};
   Node *near = ir_int(g, BOOL, 1), *zero = ir_int(g, type, 0);
   for (int i = 0; i < 2; i++) {
     Node *share = ir_mul(g, ir_with(g, OP_ADD, ir_cast(g, point[i], type), 0.5), bins->extent[i]);
     Node *place = ir_add(g, bins->start[i], ir_div(g, share, ir_cast(g, bins->count[i], type)));
     Node *size = ir_sym(g, type, bins->size[i]);
-    near =
-        ir_binary(g, OP_AND, near,
-                  ir_binary(g, OP_EQ, place, clamp_between(g, place, ir_int(g, type, -1), size)));
-    place = clamp_between(g, place, zero, ir_with(g, OP_SUB, size, 1));
-    taps[i] = filter_taps(g, &(Filter){.interpolation = SAMPLE_LINEAR, .outside = OUTSIDE_EDGE},
-                          place, bins->size[i]);
+    near = ir_binary(g, OP_AND, near, lies_between(g, place, ir_int(g, type, -1), size));
+    points.place[i] = clamp_between(g, place, zero, ir_with(g, OP_SUB, size, 1));
   }
-  return ir_select(g, near, sample_maps(g, bins->combine, bins->table, bins->image, taps, 2), zero);
+  Filter filter = {.interpolation = SAMPLE_LINEAR, .outside = OUTSIDE_EDGE};
+  return ir_select(g, near, sample_maps(g, bins->combine, bins->table, &filter, &points), zero);
 }
 
 static void require_bins(Lowering *l, const int64_t *bins) {
@@ -216,12 +212,11 @@ static void lower_roi_align(Lowering *l) {
 }
 
 static Node *pixel_sample(Graph *g, const Bins *bins, Node *const *point) {
-  Taps taps[2];
+  Node *row = bins->image;
   for (int i = 0; i < 2; i++)
-    taps[i] = (Taps){.count = 1,
-                     .size = bins->size[i],
-                     .index = {clamp_index(g, ir_add(g, bins->start[i], point[i]), bins->size[i])}};
-  return sample_maps(g, OP_MAX, bins->table, bins->image, taps, 2);
+    row = ir_add(g, ir_mul(g, row, ir_sym(g, I64, bins->size[i])),
+                 clamp_index(g, ir_add(g, bins->start[i], point[i]), bins->size[i]));
+  return ir_gather(g, bins->table, ir_squeeze(g, row, axis_bit(REGION_RANK - 1)), 0);
 }
 
 static Node *round_away(Graph *g, Node *x) {
