@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from harness import F16, F32, F64, I32, I64, Counting, check, ints, model, node, normal, session
+from harness import F16, F32, F64, I32, I64, MICROSOFT, Counting, check, ints, model, node, normal, session
 
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 
 def each_shape(random, *shapes, dtype=F32):
@@ -127,8 +127,25 @@ def test_one_hot(random, axis, dtype):
 
 def test_constant_nodes_arrive_as_weights():
     nodes = [node("Constant", "", "a", value_ints=[1, 2]), node("Constant", "", "b", value_int=3)]
-    nodes += [node("Add", "a x", "c"), node("Mul", "c b", "y")]
+    sparse = helper.make_sparse_tensor(*(numpy_helper.from_array(ints(n)) for n in (7, 1)), [2])
+    nodes += [node("Constant", "", "s", sparse_value=sparse), node("Add", "a x", "c")]
+    nodes += [node("Mul", "c b", "d"), node("Add", "d s", "y")]
     check(nodes, [{"x": ints(4, 5)}])
+
+
+def test_the_contrib_forms_of_trilu_and_gather_nd(random):
+    nodes = [
+        node("Trilu", "x", "t", upper=0, domain=MICROSOFT),
+        node("GatherND", "t i", "y", domain=MICROSOFT),
+    ]
+    check(nodes, each_shape(random, (3, 3), (4, 2)), "y", {"i": np.array([[2, 1], [0, 1]], I32)})
+
+
+def test_space_to_depth_undoes_depth_to_space_in_either_order(random):
+    for mode in ("DCR", "CRD"):
+        nodes = [node("DepthToSpace", "x", "s", blocksize=2, mode=mode)]
+        nodes += [node("SpaceToDepth", "s", "y", blocksize=2, mode=mode)]
+        check(nodes, each_shape(random, (2, 12, 2, 3)), opset=28, expected=lambda feed: [feed["x"]])
 
 
 def test_shape_arithmetic_needs_no_new_plan(random):
