@@ -29,10 +29,13 @@ typedef struct Attention {
   double scale;
   bool causal;  // query i sees the keys up to i + keys - queries
   ZeroRows zero_rows;
+  Node *keep;  // bool, only with a mask: where it is false, the score counts as 0
 } Attention;
 
-// Gives [batch, queries, heads, value size]. The node's operands are (query, key, value, mask?).
+// Gives [batch, queries, heads, value size]. The node's operands are (query, key, value, mask?,
+// keep?).
 Node *ir_attention(Graph *g, Attention attention);
+Attention attention_of_node(const Node *node);
 
 enum { MAX_CONV_AXES = 3 };
 

@@ -26,13 +26,25 @@ Node *ir_attention(Graph *g, Attention a) {
     ir_broadcast(g, a.mask, SHAPE(dim[0], dim[2], dim[1], ir_dim(g, a.key, 1)));  // or raises
     if (!dtype_is_float(a.mask->dtype)) ir_fail(g, "the mask is %s", dtype_name(a.mask->dtype));
   }
+  if (a.keep) a.keep = ir_with_rank(g, a.keep, 4);
   Node proto = {OP_ATTENTION,
                 a.query->dtype,
                 shape,
-                a.mask ? 4 : 3,
-                (Node *[]){a.query, a.key, a.value, a.mask},
+                a.mask ? 4 + !!a.keep : 3,
+                (Node *[]){a.query, a.key, a.value, a.mask, a.keep},
                 .attrs.attention = {a.scale, a.causal, a.zero_rows}};
   return shape_is_empty(&a.key->shape) ? decompose_attention(g, &proto) : ir_node(g, &proto);
+}
+
+Attention attention_of_node(const Node *node) {
+  return (Attention){node->in[0],
+                     node->in[1],
+                     node->in[2],
+                     node->count > 3 ? node->in[3] : NULL,
+                     node->attrs.attention.scale,
+                     node->attrs.attention.causal,
+                     (ZeroRows)node->attrs.attention.zero_rows,
+                     node->count > 4 ? node->in[4] : NULL};
 }
 
 // [batch, length, heads, size] as [batch, groups, heads / groups, length, size], in float32.
@@ -49,6 +61,7 @@ Node *decompose_attention(Graph *g, Node *node) {
                             ir_move_axis(g, by_group(g, node->in[1], groups), -1, -2));
   Node *scores = ir_reshape(g, grouped, SHAPE(dim[0], dim[2], dim[1], keys));
   scores = ir_with(g, OP_MUL, scores, node->attrs.attention.scale);
+  if (node->count > 4) scores = ir_select(g, node->in[4], scores, ir_float(g, scores->dtype, 0));
   if (node->count > 3) scores = ir_add(g, scores, ir_cast(g, node->in[3], scores->dtype));
   if (node->attrs.attention.causal) {
     Node *last =
