@@ -42,12 +42,6 @@ PACKAGES = [
         "9e4415b5ff5a2c58ec2b1a02eefcc743187c94ce48b00743c68092efe8c0f86e",
     ),
     (
-        "libcublas-dev ==13.1.0.3 h676940d_0",
-        CUDA,
-        "*.h",
-        "93802f16bde1745cc6c88374dbb4d2cb73cb2ff366d12203521e762bb1587079",
-    ),
-    (
         "fmt ==12.1.0 hff5e90c_0",
         "include",
         "*.h",

@@ -29,21 +29,10 @@ def print_other_kernels():
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_kernels_compile(driver, architecture):
-    code = (
-        "from test_cuda_planning import *; print_encoder(); print_encoder('float16'); print_other_kernels()"
-    )
-    steps = re.findall(r"^step (\w+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
-    layer = [
-        "norm_rows",
-        "linear",
-        "map",
-        "attention",
-        "linear",
-        "norm_rows",
-        "linear",
-        "linear",
-        "norm_rows",
-    ]
+    code = "from test_cuda_planning import *\n"
+    code += "print_encoder(); print_encoder('float16'); print_other_kernels()"
+    steps = re.findall(r"^step ([a-z]+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
+    layer = ["norm", "linear", "map", "attention", "linear", "norm", "linear", "linear", "norm"]
     assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
 
 

@@ -44,12 +44,12 @@ def test_large_transfers(random, count):
 
 
 @pytest.mark.gpu
-def test_a_kernel_cublaslt_and_mlx_replay_as_one_graph(random):
-    nodes = [node("MatMul", "x w", "p"), node("Less", "p limit", "below"), node("NonZero", "below", "y")]
-    feeds = [{"x": random.integers(-2, 3, (1024, 512)).astype(F16)} for _ in range(4)]
-    constants = {"w": random.integers(-2, 3, (512, 512)).astype(F16), "limit": F16(-120)}
-    first = lowered(model(nodes, feeds, constants=constants), feeds[0]).split("segment at")[1]
-    assert all(f"step {kind} " in first for kind in ("cublaslt", "map", "mlx"))
+def test_our_kernels_and_mlx_replay_as_one_graph(random):
+    nodes = [node("MatMul", "x w", "p"), node("TopK", "p k", "best at"), node("Neg", "best", "y")]
+    feeds = [{"x": random.integers(-2, 3, (64, 512)).astype(F16)} for _ in range(4)]
+    constants = {"w": random.integers(-2, 3, (512, 512)).astype(F16), "k": np.array([5])}
+    steps = lowered(model(nodes, feeds, constants=constants), feeds[0])
+    assert all(f"step {kind}" in steps for kind in ("linear", "map", "mlx"))
     counting = Counting()
     check(nodes, feeds, constants=constants)
     assert counting.replays >= 4

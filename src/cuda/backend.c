@@ -50,11 +50,11 @@ typedef struct {
 static void build_executable(void *context) {
   const Compilation *c = context;
   Modules *modules = &c->executable->modules;
-  Region region = *c->region;
-  region.results.items =
-      arena_copy(c->g->arena, region.results.items, region.results.count * sizeof(Node *));
-  if (schedule_uses_kernels(c->target, c->g, &region)) adapt_to_kernels(c->g, &region);
-  c->executable->schedule = schedule_create(c->g, c->target, &region, INT_MAX, modules);
+  Region *region = arena_copy(c->g->arena, c->region, sizeof *region);
+  region->results.items =
+      arena_copy(c->g->arena, region->results.items, region->results.count * sizeof(Node *));
+  if (schedule_uses_kernels(c->target, c->g, region)) adapt_to_kernels(c->g, region);
+  c->executable->schedule = schedule_create(c->g, c->target, region, INT_MAX, modules);
   arena_check(c->g->arena, modules_load(modules->items, modules->count));
 }
 

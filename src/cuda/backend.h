@@ -1,4 +1,4 @@
-// The back end for NVIDIA GPUs: our own kernels, cuBLASLt and MLX, replayed as CUDA graphs.
+// The back end for NVIDIA GPUs: our own kernels and MLX, replayed as CUDA graphs.
 #pragma once
 
 #include "cuda/driver.h"

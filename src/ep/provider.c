@@ -100,7 +100,8 @@ static void warn_of_unbuilt(const Provider *provider) {
 
 // ONNX Runtime asks where tensors live when the library is registered.
 static Status match_registration(const Provider *provider, bool device_tensors) {
-  if (provider->options.device_tensors != device_tensors)
+  if (provider->options.device_tensors_is_given &&
+      provider->options.device_tensors != device_tensors)
     return fail(STATUS_INVALID,
                 "device_tensors is %d, but the library was registered with %d: set "
                 "ONNXRUNTIME_EP_MLX_DEVICE_TENSORS before registering it",

@@ -3,6 +3,7 @@
 #include "reduce.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) reduce(const __grid_constant__ Args a) {
+  start_next();
   constexpr int PER_BLOCK = THREADS / PARTS, STRIDE = ACROSS_ROWS ? PER_BLOCK : 1;
   const Index part = threadIdx.x / STRIDE % PARTS;
   const Index wanted =

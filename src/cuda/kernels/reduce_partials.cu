@@ -3,6 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     reduce_partials(const __grid_constant__ Args a) {
+  start_next();
   const Index part = threadIdx.x % PARTS,
               wanted = (Index(blockIdx.x) * THREADS + threadIdx.x) / PARTS;
   const Index output = min(wanted, OUTPUTS - 1);

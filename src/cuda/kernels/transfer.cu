@@ -13,6 +13,7 @@ struct Transfers {
 };
 
 extern "C" __global__ void transfer(const Transfers transfers) {
+  start_next();
   // The table is read across the bus while the kernel ahead still runs.
   __shared__ Transfer shared;
   if (!threadIdx.x) shared = transfers.table ? transfers.table[blockIdx.y] : transfers.single;

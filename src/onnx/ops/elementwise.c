@@ -97,10 +97,19 @@ static Node *float_power(Graph *g, Node *base, Node *exponent) {
   return ir_select(g, is_odd(g, exponent), ir_select(g, is_negative(g, x), negative, power), power);
 }
 
+// A GPU's pow may fall one unit short of a whole result, which truncation would make an error of 1.
+static Node *snap_to_whole(Graph *g, Node *x) {
+  Node *whole = ir_unary(g, OP_ROUND, x), *miss = ir_unary(g, OP_ABS, ir_sub(g, x, whole));
+  return ir_select(
+      g, ir_binary(g, OP_LE, miss, ir_with(g, OP_MUL, ir_unary(g, OP_ABS, whole), 0x1p-51)), whole,
+      x);
+}
+
 static void lower_pow(Lowering *l) {
   Node *exponent = claim_binary(l), *base = input(l, 0);
   bool is_exact = dtype_is_integer(base->dtype) && dtype_is_integer(exponent->dtype);
   Node *power = (is_exact ? integer_power : float_power)(l->g, base, exponent);
+  if (!is_exact && dtype_is_integer(base->dtype)) power = snap_to_whole(l->g, power);
   output(l, 0, ir_cast(l->g, power, base->dtype));
 }
 
