@@ -87,3 +87,4 @@ def test_bad_input():
     assert_refused("AveragePool", {"x": x}, "kernel_shape has 2 entries", kernel_shape=[1, 1])
     assert_refused("GlobalMaxPool", {"x": x[0]}, "no axis after")
     assert_refused("MaxUnpool", {"x": x, "i": ints(0, 3).reshape(x.shape)}, "out of range", kernel_shape=[2])
+    assert_refused("MaxUnpool", {"x": x, "i": ints(0, -1).reshape(x.shape)}, "negative", kernel_shape=[2])

@@ -114,6 +114,8 @@ static void lower_max_unpool(Lowering *l) {
     ir_fail(g, "output_shape %s does not fit input %s", shape_text(g, &shape),
             shape_text(g, &x->shape));
   Node *y = ir_flatten(g, ir_full(g, x->dtype, shape, 0), 0, shape.rank);
+  Node *not_negative = ir_binary(g, OP_LE, ir_int(g, I64, 0), indices);
+  indices = ir_check(g, indices, not_negative, 0, "an index is negative", NULL);
   indices = ir_check_index(g, ir_flatten(g, indices, 0, shape.rank), ir_dim(g, y, 0));
   y = ir_scatter(g, SCATTER_REPLACE, y, indices, ir_flatten(g, x, 0, shape.rank));
   output(l, 0, ir_reshape(g, y, shape));
