@@ -40,6 +40,34 @@ def test_symmetric_nearest():
     compare(proto, feeds, expected=by_specification(proto))
 
 
+def resampling(size, target, scale, transform, slope, antialias=False, exclude_outside=False):
+    """The matrix [target, size] of one axis. A `slope` of None is linear.
+
+    ONNX's reference takes the wrong taps next to whole coordinates, and the CPU provider ignores a
+    scale that leaves the size as it is.
+    """
+    x = np.arange(target)
+    center = (x + 0.5) / scale - 0.5
+    places = {
+        "half_pixel": center,
+        "half_pixel_symmetric": center + (size - target / scale) / 2,
+        "pytorch_half_pixel": center * (target > 1),
+        "align_corners": x * (size - 1) / max(target - 1, 1),
+        "asymmetric": x / scale,
+    }[transform]
+    taps = np.arange(-4 * size, 5 * size)
+    t = np.abs(taps - places[:, None]) * (min(scale, 1) if antialias else 1)
+    if slope is None:
+        weights = np.maximum(1 - t, 0)
+    else:
+        pieces = [np.polyval([slope + 2, -slope - 3, 0, 1], t), slope * np.polyval([1, -5, 8, -4], t)]
+        weights = np.select([t <= 1, t < 2], pieces)
+    nearest = taps.clip(0, size - 1)
+    if exclude_outside:
+        weights *= taps == nearest
+    return weights / weights.sum(1, keepdims=True) @ np.eye(size)[nearest]
+
+
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_interpolation(mode, transform):
@@ -48,16 +76,29 @@ def test_interpolation(mode, transform):
     for feed in feeds:
         feed["sizes"] = ints(*draw(random, 1, 20, 2))
         feed["scales"] = floats(pick(random, 0.4, 0.75, 1), pick(random, 0.6, 1.7, 2))
-    attributes = {"mode": mode, "axes": [3, -2], "cubic_coeff_a": pick(random, -0.5, -0.75)}
+    slope = pick(random, -0.5, -0.75) if mode == "cubic" else None
+    forms = {
+        "sized": ("x _ _ sizes", {}),
+        "scaled": ("x _ scales", {"exclude_outside": int(mode == "cubic")}),
+        "smooth": ("x _ scales", {"antialias": 1, "exclude_outside": draw(random, 0, 1)}),
+    }
+
+    def resized(feed, inputs, settings):
+        y = feed["x"]
+        for i, axis in enumerate((3, 2)):
+            size, target, scale = y.shape[axis], feed["sizes"][i], feed["scales"][i]
+            target, scale = (target, target / size) if "sizes" in inputs else (int(F32(size) * scale), scale)
+            matrix = resampling(size, target, scale, transform, slope, **settings)
+            y = (y.swapaxes(axis, 3) @ matrix.T).swapaxes(axis, 3)
+        return y.astype(F32)
+
     nodes = [
-        resize("x _ _ sizes", "sized", transform, **attributes),
-        resize("x _ scales", "scaled", transform, exclude_outside=int(mode == "cubic"), **attributes),
-        resize(
-            "x _ scales", "smooth", transform, antialias=1, exclude_outside=draw(random, 0, 1), **attributes
-        ),
+        resize(inputs, name, transform, mode=mode, axes=[3, -2], cubic_coeff_a=slope, **settings)
+        for name, (inputs, settings) in forms.items()
     ]
-    proto = model(nodes, feeds, "sized scaled smooth")
-    compare(proto, feeds, expected=by_specification(proto))
+    check(
+        nodes, feeds, " ".join(forms), expected=lambda feed: [resized(feed, *form) for form in forms.values()]
+    )
 
 
 @pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
