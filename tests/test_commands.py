@@ -101,6 +101,8 @@ def test_difference():
     for other in (values[1:], np.nan_to_num(values), values * np.array([1, -1, 1, 1], F32)):
         assert verify.difference(other, values) == np.inf
     assert verify.difference(ints(10**6), ints(10**6 + 1)) == np.inf
+    steps = [np.array([n, 7], np.uint8) for n in (0, 1, 52)]
+    assert [verify.difference(steps[0], each, is_output=False) for each in steps] == [0, 0, 0.2]
 
 
 def test_verify_refuses_to_compare_the_cpu_provider_with_itself(command, tmp_path):

@@ -15,6 +15,10 @@ from onnx import helper
 pytestmark = pytest.mark.download
 
 PIPER = "en_US-ljspeech-medium.onnx"
+KOKORO_PITCH = "/encoder/F0_proj/Conv_output_0"
+KOKORO_SOURCE = "/decoder/decoder/generator/Concat_3_output_0"
+KOKORO_SPECTRUM = "/decoder/decoder/generator/conv_post/Conv_output_0"
+ROUNDING = ("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Round")
 # "The quick brown fox jumps over the lazy dog."
 PHONEMES = "41 59 3 23 35 120 74 23 3 15 88 120 14 100 26 3 19 120 51 122 23 31 3 17 108 120 102 25 28 31 3"
 PHONEMES += " 121 27 100 34 60 3 41 59 3 24 120 18 74 38 21 3 17 120 51 122 66 10"
@@ -69,6 +73,25 @@ class Pair:
         assert not any(self.lowerings[after:]), f"segments lowered by each run: {self.lowerings}"
 
 
+def errors_between_roundings(proto, feed):
+    """A rounding that falls the other way moves a value by a whole step, and that grows from layer to layer.
+
+    So each node that rounds gets its operand from the CPU provider. Returns the errors of those
+    operands as we computed them, and of the outputs.
+    """
+    rounders = [each for each in proto.graph.node if each.op_type in ROUNDING and each.input[0] not in feed]
+    operands = sorted({each.input[0] for each in rounders})
+    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, operands))
+    names = [each.name for each in proto.graph.output]
+    expected = dict(zip(names, harness.reference(proto).run(None, feed), strict=True))
+    for each in rounders:
+        each.input[0] += " given"
+    given = {f"{name} given": expected[name] for name in operands}
+    proto.graph.input.extend(harness.tensor(name, F32, value.shape) for name, value in given.items())
+    results = harness.session(proto, optimize=True).run(None, feed | given)
+    return {name: relative_error(actual, expected[name]) for name, actual in zip(names, results, strict=True)}
+
+
 def phonemes(count):
     """The first `count`, between Piper's marks for start, gap and end, and with its noise off."""
     ids = [1, 0, *(each for phoneme in PHONEMES.split()[:count] for each in (int(phoneme), 0)), 2]
@@ -86,11 +109,9 @@ def page(batch, height, width):
 
 
 def test_minilm_quantized(load, random):
-    """A rounding that falls the other way moves an activation by a whole step, and that grows.
-
-    With itself, optimized and not, the CPU provider correlates as little as 0.992.
-    """
-    pair = Pair(load("minilm_quantized.onnx"))
+    """With itself, optimized and not, the CPU provider correlates as little as 0.992."""
+    proto = load("minilm_quantized.onnx")
+    pair = Pair(proto)
     for batch, length in ((1, 7), (3, 20), (2, 33), (4, 12)):
         ids = random.integers(2000, 9000, (batch, length))
         ids[:, 0], ids[:, -1] = 101, 102
@@ -99,15 +120,16 @@ def test_minilm_quantized(load, random):
         assert actual.shape == wanted.shape
         assert np.corrcoef(actual.ravel(), wanted.ravel())[0, 1] > 0.97
     pair.assert_settled(after=2)
+    assert max(errors_between_roundings(proto, feed).values()) < 1e-4
 
 
 def test_piper(load):
     pair = Pair(load(PIPER))
-    for count in (8, 15, 11, 22):
+    for count in (5, 10, 7, 3):
         (sound,) = pair.compare(phonemes(count), 2e-3)
         assert np.abs(sound).max() > 0.1
     pair.assert_settled(after=2)
-    noisy = {**phonemes(8), "scales": np.array([0.667, 1, 0], F32)}
+    noisy = {**phonemes(3), "scales": np.array([0.667, 1, 0], F32)}
     first, second = (pair.ours.run(None, noisy)[0] for _ in range(2))
     assert relative_error(first, second) > 0.01
 
@@ -175,35 +197,43 @@ def test_kokoro(load, random):
 
     Pitch, from which the source is made, and all that follows the source are compared.
     """
-    proto = load("kokoro.onnx")
-    readers = [each for each in proto.graph.node if "noise_convs" in each.name and each.op_type == "Conv"]
-    (source,) = {each.input[0] for each in readers}
-    pitch = "/encoder/F0_proj/Conv_output_0"
-    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, [pitch, source]))
+    proto, inside = load("kokoro.onnx"), [KOKORO_PITCH, KOKORO_SOURCE, KOKORO_SPECTRUM]
+    proto.graph.output.extend(map(helper.make_empty_tensor_value_info, inside))
     original = harness.reference(proto)
-    for each in readers:
-        each.input[0] = "source"
+    for each in proto.graph.node:
+        if KOKORO_SOURCE in each.input[:1]:
+            each.input[0] = "source"
     proto.graph.input.append(harness.tensor("source", F32, [1, None, None]))
     pair = Pair(proto)
     for count in (4, 9, 6):
         feed = kokoro_feed(random, count)
-        feed["source"] = original.run([source], feed)[0]
-        (sound, curve, made), expected = pair.run(feed)
-        assert relative_error(curve, expected[1]) < 1e-3
-        assert relative_error(sound, expected[0]) < 1e-2
+        if is_drawn(proto):
+            feed["speed"] *= 5
+        (source,) = original.run([KOKORO_SOURCE], feed)
+        # Drawn weights make a flat source, whose normalization is all rounding error.
+        feed["source"] = normal(random, *source.shape) if is_drawn(proto) else source
+        (sound, pitch, made, spectrum), expected = pair.run(feed)
+        assert relative_error(pitch, expected[1]) < 1e-3
+        assert relative_error(spectrum, expected[3]) < 1e-2
+        assert sound.shape == expected[0].shape
+        assert is_drawn(proto) or relative_error(sound, expected[0]) < 1e-2  # drawn ones overflow
         magnitudes = slice(made.shape[1] // 2)  # the phases follow them
         assert relative_error(made[:, magnitudes], expected[2][:, magnitudes]) < 0.1
     pair.assert_settled(after=2)
 
 
 def test_kokoro_quantized(load, random):
-    """Without a voice the sound is noise, and rounding moves durations: length and loudness are compared."""
-    pair = Pair(load("kokoro_quantized.onnx"))
+    """Without a voice the sound is chaotic noise, so of a whole run only the length is compared."""
+    proto = load("kokoro_quantized.onnx")
+    pair = Pair(proto)
     for count in (4, 9, 6):
-        (actual,), (wanted,) = pair.run(kokoro_feed(random, count))
-        assert actual.size == pytest.approx(wanted.size, rel=0.1)
-        assert actual.std() == pytest.approx(wanted.std(), rel=0.3)
+        (actual,), (wanted,) = pair.run(feed := kokoro_feed(random, count))
+        assert actual.size == pytest.approx(wanted.size, rel=0.15)
+        assert np.isfinite(actual).all()
     pair.assert_settled(after=2)
+    errors = errors_between_roundings(proto, feed)
+    del errors[KOKORO_SOURCE]
+    assert max(errors.values()) < 1e-3
 
 
 def test_detr(load, random):

@@ -27,12 +27,17 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def difference(actual: Any, wanted: Any) -> float:
-    """As a share of the largest magnitude. It is infinite for other shapes, integers or NaNs."""
+def difference(actual: Any, wanted: Any, is_output: bool = True) -> float:
+    """As a share of the largest magnitude. It is infinite for other shapes, integers or NaNs.
+
+    Inside the model, bytes may be one step apart, as a quantizer's rounding can fall either way.
+    """
     import numpy as np
 
     if actual.shape != wanted.shape:
         return math.inf
+    if wanted.dtype.name in ("int8", "uint8") and not is_output:
+        return float(np.abs(actual.astype(int) - wanted).max(initial=1) - 1) / 255
     if wanted.dtype.kind != "f":
         return 0.0 if np.array_equal(actual, wanted) else math.inf
     finite = np.isfinite(wanted) & np.isfinite(actual)
@@ -96,7 +101,7 @@ class Comparison:
         expected, measured = common.run_model(theirs, self.feed, names), {}
         for name, actual, wanted in zip(names, ours.run(names, self.feed), expected, strict=True):
             usual = HALF_TOLERANCE if wanted.dtype.name == "float16" else TOLERANCE
-            error = difference(actual, wanted)
+            error = difference(actual, wanted, name in self.outputs)
             measured[name] = (
                 error,
                 error <= (usual if self.arguments.tolerance is None else self.arguments.tolerance),
