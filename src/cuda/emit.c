@@ -278,7 +278,25 @@ static const char *emit_check(Emitter *e, const Node *node, const char *value, c
   return FORMAT(e, "%s ? %s : %" PRId64, ok, value, node->attrs.check.harmless);
 }
 
+// GELU is most of the work in many epilogues. Its division becomes a product, which erf does not
+// magnify, and between half-precision tensors a shorter erf serves.
+static const char *emit_erf(Emitter *e, const Node *node, Sym *index) {
+  const Kernel *k = e->k;
+  Node *x = node->in[0];
+  double divisor = 0;
+  bool is_scaled = x->op == OP_DIV && !is_stored(k->s, x) && ir_as_number(x->in[1], &divisor) &&
+                   divisor >= 1 && divisor <= 2;
+  const char *value =
+      is_scaled ? FORMAT(e, "%s * %s", emit(e, x->in[0], operand_index(e, x, x->in[0], index)),
+                         number_text(e, sym_int(e->g, scalar_of_double((float)(1 / divisor))), F32))
+                : emit(e, x, index);
+  bool is_half = dtype_is_half(node->dtype) ||
+                 (k->anchor && dtype_is_half(k->anchor->dtype) && dtype_is_half(k->root->dtype));
+  return FORMAT(e, "%s(%s)", is_half ? "short_erf" : "op_erf", value);
+}
+
 static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
+  if (node->op == OP_ERF && node->dtype != F64) return emit_erf(e, node, index);
   const char *in[3] = {"", "", ""};
   Text operands = {.arena = e->g->arena};
   for (int i = 0; i < node->count; i++) {

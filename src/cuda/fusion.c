@@ -9,7 +9,7 @@
 // Bounds on one kernel, which keep its source, its arguments and the emitter's recursion small.
 enum { MOST_NODES = 160, MOST_DEPTH = 96 };
 // The most work that is done again rather than stored, by how often an element is needed.
-enum { COST_SLOW_OP = 64, MOST_COST_REPEATED = 40, MOST_COST_OFTEN = 2 };
+enum { COST_FLOAT_DIVISION = 8, COST_SLOW_OP = 64, MOST_COST_REPEATED = 40, MOST_COST_OFTEN = 2 };
 
 // Arithmetic on single numbers, such as a quantizer's scale, is done again by each of its users up
 // to this many nodes, which costs less than a launch.
@@ -67,6 +67,7 @@ static void estimate_cost(Placer *p, const Node *node) {
   int64_t cost = op_info[node->op].class == CLASS_MAP ? (is_slow ? COST_SLOW_OP : 1)
                  : node->op == OP_GATHER              ? 3
                                                       : 0;
+  if (node->op == OP_DIV && node->dtype == F32) cost = COST_FLOAT_DIVISION;
   p->reads_memory[node->id] = !is_expression(node) || node->op == OP_ARG || node->op == OP_CONST;
   for (int i = 0; is_expression(node) && i < node->count; i++) {
     cost += p->costs[node->in[i]->id];

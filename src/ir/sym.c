@@ -146,6 +146,7 @@ Sym *sym_of_atom(Graph *g, Atom atom) {
 }
 
 Sym *sym_variable(Graph *g, int64_t value, int64_t lowest, int64_t highest) {
+  VEC_PUSH(g->arena, g->symbols.traced, value);
   return alone(g, new_atom(g, &(Atom){.kind = ATOM_VARIABLE,
                                       .variable = g->symbols.variable_count++,
                                       .value = value,
@@ -166,6 +167,8 @@ Sym *sym_index(Graph *g, const char *name, Sym *limit) {
 static Atom wrapper(AtomKind kind, Sym *sym) {
   return (Atom){.kind = kind, .a = sym, .lowest = sym->lowest, .highest = sym->highest};
 }
+
+Sym *sym_opaque(Graph *g, Sym *value) { return sym_of_atom(g, wrapper(ATOM_OPAQUE, value)); }
 
 static int64_t common_factor(const Sym *sym) {
   int64_t divisor = 0;
@@ -202,7 +205,7 @@ Sym *sym_add(Graph *g, Sym *a, Sym *b) {
   Sym *sides[] = {a, b};
   for (int i = 0; i < 2; i++) {
     Sym *side = sides[i];
-    if (side->count > MAX_TERMS) side = sym_of_atom(g, wrapper(ATOM_OPAQUE, side));
+    if (side->count > MAX_TERMS) side = sym_opaque(g, side);
     memcpy(terms + count, side->terms, side->count * sizeof *terms);
     count += side->count;
   }
@@ -216,7 +219,7 @@ static int atom_count(const Term *term) {
 }
 
 static Term shortened(Graph *g, Term term) {
-  return sym_as_term(g, sym_of_atom(g, wrapper(ATOM_OPAQUE, intern(g, &term, 1))));
+  return sym_as_term(g, sym_opaque(g, intern(g, &term, 1)));
 }
 
 static Term multiply_terms(Graph *g, Term a, Term b) {

@@ -60,6 +60,7 @@ typedef struct Guard {
 typedef struct Symbols {
   Map syms, atoms;
   int atom_count, variable_count;
+  VEC(int64_t) traced;  // each variable's value in the run that is being traced
   VEC(Guard) guards;
 } Symbols;
 
@@ -68,6 +69,8 @@ typedef struct Symbols {
 Sym *sym_int(Graph *g, int64_t value);
 Sym *sym_variable(Graph *g, int64_t value, int64_t lowest, int64_t highest);
 Sym *sym_index(Graph *g, const char *name, Sym *limit);
+
+Sym *sym_opaque(Graph *g, Sym *value);  // the same, but never taken for a constant
 
 Sym *sym_add(Graph *g, Sym *a, Sym *b);
 Sym *sym_sub(Graph *g, Sym *a, Sym *b);

@@ -75,9 +75,7 @@ Syms sizes_operand(Lowering *l, Ints attribute, int input_index) {
 static Sym *part_offset(Graph *g, Sym *offset, int parts) {
   enum { MOST_CONSTANT_OFFSETS = 16 };
   if (parts <= MOST_CONSTANT_OFFSETS || !sym_is_constant(offset)) return offset;
-  return sym_of_atom(
-      g,
-      (Atom){.kind = ATOM_OPAQUE, .a = offset, .lowest = offset->value, .highest = offset->value});
+  return sym_opaque(g, offset);
 }
 
 Node **split_parts(Graph *g, Node *x, int64_t axis, Syms sizes) {

@@ -74,7 +74,11 @@ static void release_derived(PlanContext *context, Derived *derived) {
 
 static Status run_once(const Compilation *c, const Executable *executable, const Memory *results) {
   Bindings bindings = {0};
-  Status status = bindings_reset(&bindings, &c->plan->graph.symbols);
+  const Symbols *symbols = &c->plan->graph.symbols;
+  Status status = bindings_reset(&bindings, symbols);
+  // A size that a guard made constant after its node was built still names its variables.
+  for (int i = 0; !status && i < symbols->traced.count; i++)
+    bindings.variables[i] = symbols->traced.items[i];
   if (!status)
     status =
         c->device->methods->run(c->device->frame, executable, &(Call){&bindings, NULL, results});
