@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from node_cases import NodeCases
 
+import onnx
+
 # Their expected values come from numpy's generator, so only shapes and types can be compared.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
@@ -26,11 +28,16 @@ LOOSER = {
     "test_attention_4d_causal_fp16_expanded": 5e-4,  # each node is rounded to float16; we keep float32
 }
 
-# Cases that we decline, by a pattern for the whole name.
+# Cases that we do not pass, by a pattern for the whole name.
 EXCEPTIONS = {
     r"test_image_decoder_.*": "ImageDecoder is left to the CPU provider",
     r"test_ai_onnx_ml_tree_ensemble_.*": "tree ensembles are left to the CPU provider",
 }
+if np.lib.NumpyVersion(onnx.__version__) < "1.24.0":  # which corrected these
+    EXCEPTIONS |= {
+        r"test_resize_downsample_scales_(cubic|linear)_align_corners": "it divides by a fractional size",
+        r"test_maxunpool_export_with_output_shape": "its indices do not count in output_shape",
+    }
 
 
 @functools.cache

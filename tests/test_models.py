@@ -237,9 +237,11 @@ def test_kokoro_quantized(load, random):
 
 
 def test_detr(load, random):
-    pair = Pair(load("detr.onnx"))
+    proto = load("detr.onnx")
+    pair = Pair(proto)
+    tolerance = 1e-4 if is_drawn(proto) else 2e-3  # with drawn weights the image moves the outputs by 1%
     for batch, height, width in ((1, 160, 224), (2, 200, 136), (2, 131, 250)):
-        pair.compare({"pixel_values": normal(random, batch, 3, height, width)}, 2e-3)
+        pair.compare({"pixel_values": normal(random, batch, 3, height, width)}, tolerance)
     pair.assert_settled(after=2)
 
 
