@@ -6,8 +6,11 @@ import re
 import harness
 import ml_dtypes
 import numpy as np
+import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from node_cases import NodeCases
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
 
 import onnx
 
@@ -51,6 +54,8 @@ def marks(name):
 
 
 def pytest_generate_tests(metafunc):
+    if "name" not in metafunc.fixturenames:
+        return
     names = cases(metafunc.config).names()
     assert len(names) > 1000, "the rules leave out too much"
     metafunc.parametrize("name", [pytest.param(name, marks=marks(name), id=name[5:]) for name in names])
@@ -84,3 +89,43 @@ def test_node(name, pytestconfig):
         expected = harness.reference(case.model).run(None, feed) if name == WRONG_EXPECTATION else outputs
         for actual, wanted in zip(results, expected, strict=True):
             assert_matches(actual, wanted, case)
+
+
+def spoiled(random, array):
+    """The array with one extreme element, another size on one axis, or another rank."""
+    shape, choice = list(array.shape), random.random()
+    if choice < 0.5 and array.size and array.dtype.kind in "iuf":
+        extremes = [np.nan, np.inf, -1, 0, 3e9] if array.dtype.kind == "f" else [0, -1, 9, 2**31, -(2**63)]
+        array = array.copy()
+        with np.errstate(over="ignore"):
+            array.flat[random.integers(array.size)] = random.choice(extremes).astype(array.dtype)
+        return array
+    if choice < 0.8 and shape:
+        shape[random.integers(len(shape))] = random.choice([0, 1, 17])
+    else:
+        shape = shape[1:] if choice < 0.9 else [1, *shape]
+    return np.resize(array, shape)
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="each spoiled shape would compile kernels of its own")
+def test_spoiled_inputs_give_a_result_or_an_error_and_leave_the_session_whole(pytestconfig):
+    refused = 0
+    for name in cases(pytestconfig).names():
+        case, random = cases(pytestconfig).load(name), harness.seeded(name)
+        graph, inputs = case.model.graph, case.data_sets[0][0]
+        plain = inputs and all(each.type.HasField("tensor_type") for each in graph.input)
+        if not plain or marks(name) or "expanded" in name or RANDOM.match(name):
+            continue
+        for each in [*graph.input, *graph.output]:
+            each.type.tensor_type.ClearField("shape")
+        ours = harness.session(case.model, memory_limit_bytes=mlx_ep.memory_stats().active + (256 << 20))
+        feed = dict(zip([each.name for each in graph.input], inputs, strict=True))
+        before = [each.tobytes() for each in harness.run_any(ours, feed)]
+        for victim in random.choice(list(feed), 2).tolist():
+            try:
+                harness.run_any(ours, feed | {victim: spoiled(random, feed[victim])})
+            except (Fail, InvalidArgument, Unimplemented) as error:
+                assert "MLX:" not in str(error), f"{name} passed bad input on"
+                refused += 1
+        assert [each.tobytes() for each in harness.run_any(ours, feed)] == before, name
+    assert refused > 100

@@ -129,7 +129,7 @@ before = dict(os.environ)
 {call}
 assert dict(os.environ) == before
 x = ort.OrtValue.ortvalue_from_numpy(ints(3, 4), "gpu", 0, 0x106B)
-ours = session(model([node("Neg", "x", "y")], [{{"x": ints(0, 0)}}]), device_tensors=1)
+ours = session(model([node("Neg", "x", "y")], [{{"x": ints(0, 0)}}]))
 print(ours.run(None, {{"x": x}})[0])
 """
     done = run_python(code, ONNXRUNTIME_EP_MLX_DEVICE=DEVICE)
