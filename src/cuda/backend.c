@@ -105,6 +105,7 @@ static void weight_destroy(Backend *backend, void *device, size_t bytes) {
 static void deinit_frame(DeviceFrame *frame) {
   if (frame->stream) driver.cuStreamSynchronize(frame->stream);
   frame_free_memory(frame);
+  step_times_deinit(&frame->times);
   if (frame->status) device_free(frame->status, sizeof(StatusWord));
   if (frame->mailbox) driver.cuMemFreeHost(frame->mailbox);
   if (frame->stream) driver.cuStreamDestroy(frame->stream);

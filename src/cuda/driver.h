@@ -11,6 +11,10 @@
 #define FUNCTION_NAME(name) QUOTED(name),  // after cuda.h has added any version suffix
 #define QUOTED(name) #name
 
+// cuda.h leaves these two to a header of another package.
+CUresult cuProfilerStart(void);
+CUresult cuProfilerStop(void);
+
 // clang-format off
 #define DRIVER_FUNCTIONS(X) \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) \
@@ -26,7 +30,7 @@
   X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddDependencies) X(cuGraphAddChildGraphNode) \
   X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphExecDestroy) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) \
-  X(cuTensorMapEncodeTiled)
+  X(cuGraphDebugDotPrint) X(cuProfilerStart) X(cuProfilerStop) X(cuTensorMapEncodeTiled)
 // clang-format on
 
 extern struct Driver { DRIVER_FUNCTIONS(FUNCTION_POINTER) } driver;

@@ -8,6 +8,7 @@ typedef struct CudaBackend {
   Backend base;
   Target target;
   Variant transfer;
+  _Atomic(int64_t) evaluations;  // counted only for gpu_capture
 } CudaBackend;
 
 struct Executable {
@@ -59,6 +60,7 @@ struct DeviceFrame {
   Recording recordings[MOST_RECORDINGS];
   uint64_t sightings[MOST_SIGHTINGS];  // hashes of keys that have run once
   uint64_t clock;
+  StepTimes times;
 };
 
 // ---- memory.c
@@ -76,6 +78,9 @@ void frame_free_memory(DeviceFrame *frame);
 // is recorded as a graph and replayed; the key must determine every launch.
 MUST_USE Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int key_words,
                              Status (*enqueue)(Launch *launch, void *context), void *context);
+// Runs it as a graph inside a profiler's range, waits, and writes the graph to `path` for Graphviz.
+MUST_USE Status frame_capture(DeviceFrame *frame, Launch *launch, const char *path,
+                              Status (*enqueue)(Launch *launch, void *context), void *context);
 void frame_drop_recordings(DeviceFrame *frame);
 
 // ---- run.c

@@ -33,6 +33,8 @@ Status launch_schedule(Launch *launch, const Schedule *schedule) {
       launch->arena += sym_eval(schedule->own_bytes, launch->bindings);
     Status status = step->launch(launch, step, words + 1);
     launch->arena = arena;
+    if (!status && launch->times) status = step_times_mark(launch->times, launch->stream, step);
+    if (launch->times) launch->after_kernel = false;
     if (status)
       return status->code == STATUS_INVALID ? status : annotate(status, "%s", step->origin);
   }

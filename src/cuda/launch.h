@@ -1,7 +1,7 @@
 // Putting the steps of a schedule on a stream, to run now or to be captured as a graph.
 #pragma once
 
-#include "cuda/schedule.h"
+#include "cuda/timing.h"
 #include "mlx/bridge.h"
 
 // The graphs that MLX has recorded for the steps of one captured schedule, in order.
@@ -29,6 +29,7 @@ struct Launch {
   void *status;       // the frame's status word, on the device
   bool after_kernel;  // the last work on the stream is a kernel of ours
   Lifted *lifted;
+  StepTimes *times;  // or NULL
 };
 
 MUST_USE Status launch_schedule(Launch *launch, const Schedule *schedule);

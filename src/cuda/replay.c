@@ -18,7 +18,7 @@ void frame_drop_recordings(DeviceFrame *frame) {
   for (int i = 0; i < MOST_RECORDINGS; i++) drop(frame, &frame->recordings[i]);
 }
 
-static Status record(Recording *recording, Launch launch,
+static Status record(Recording *recording, Launch launch, const char *dump_path,
                      Status (*enqueue)(Launch *launch, void *context), void *context) {
   launch.lifted = &recording->lifted;
   launch.mode = LAUNCH_LIFT;
@@ -30,8 +30,23 @@ static Status record(Recording *recording, Launch launch,
   CUgraph graph = NULL;
   CUresult ended = driver.cuStreamEndCapture(launch.stream, &graph);
   if (!status) status = cuda_status(ended, "cuStreamEndCapture");
+  if (!status && dump_path)
+    status = annotate(CU(cuGraphDebugDotPrint, graph, dump_path, CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE),
+                      "option gpu_capture: %s", dump_path);
   if (!status) status = CU(cuGraphInstantiateWithFlags, &recording->graph, graph, 0);
   if (graph) driver.cuGraphDestroy(graph);
+  return status;
+}
+
+Status frame_capture(DeviceFrame *frame, Launch *launch, const char *path,
+                     Status (*enqueue)(Launch *launch, void *context), void *context) {
+  Recording recording = {0};
+  Status status = record(&recording, *launch, path, enqueue, context);
+  driver.cuProfilerStart();
+  if (!status) status = CU(cuGraphLaunch, recording.graph, frame->stream);
+  if (!status) status = CU(cuStreamSynchronize, frame->stream);
+  driver.cuProfilerStop();
+  drop(frame, &recording);
   return status;
 }
 
@@ -66,7 +81,8 @@ Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int
     drop(frame, recording);
     *recording =
         (Recording){.key = calloc(key_words, sizeof *key), .key_words = key_words, .hash = hash};
-    Status status = recording->key ? record(recording, *launch, enqueue, context) : out_of_memory();
+    Status status =
+        recording->key ? record(recording, *launch, NULL, enqueue, context) : out_of_memory();
     if (status) {
       drop(frame, recording);
       return status;

@@ -33,6 +33,7 @@ typedef struct {
   DeviceFrame *frame;
   const Executable *executable;
   Side up, down;
+  bool times_steps;
 } Run;
 
 static Side measure(const Memory *memories, int count, void **addresses, size_t most_by_kernel) {
@@ -102,6 +103,7 @@ static Status enqueue(Launch *launch, void *context) {
   const Side *up = &run->up, *down = &run->down;
   if (up->by_kernel)
     TRY(launch_transfer(launch, run, (Transfer){up->device, up->staging, up->bytes}, NULL, 1));
+  if (launch->times) TRY(step_times_mark(launch->times, launch->stream, NULL));
   TRY(launch_schedule(launch, run->executable->schedule));
   if (!down->by_kernel) return OK;
   return launch_transfer(launch, run, (Transfer){.bytes = down->largest},
@@ -110,9 +112,13 @@ static Status enqueue(Launch *launch, void *context) {
 
 static Status launch_or_replay(Run *run, Launch *launch, uint64_t *key) {
   const Executable *executable = run->executable;
-  if (!launch->target->options->enable_compile ||
+  const Options *options = launch->target->options;
+  if (run->times_steps) launch->times = &run->frame->times;
+  if (!options->enable_compile || run->times_steps ||
       sym_eval(executable->schedule->launches, launch->bindings) > MOST_RECORDED_LAUNCHES)
     return enqueue(launch, run);
+  if (*options->gpu_capture && run->frame->backend->evaluations++ == options->gpu_capture_eval)
+    return frame_capture(run->frame, launch, options->gpu_capture, enqueue, run);
   // The addresses of the tensors stand at the head of the key already.
   int words = executable->args + executable->results;
   key[words++] = executable->id;
@@ -167,14 +173,16 @@ static Status start(Run *run, const Call *call) {
 }
 
 Status frame_run(DeviceFrame *frame, const Executable *executable, const Call *call) {
-  Run run = {frame, executable};
+  Timeline *timeline = frame->backend->base.timeline;
+  Run run = {frame, executable, .times_steps = call->out_device_time && timeline->kernel_listeners};
   Status status = start(&run, call);
   if (status) {
     driver.cuStreamSynchronize(frame->stream);  // the host tensors may go away now
     return status;
   }
-  if (!run.up.on_host && !run.down.on_host) return OK;
+  if (!run.up.on_host && !run.down.on_host && !call->out_device_time) return OK;
   TRY(frame_wait(frame));
+  if (run.times_steps) TRY(step_times_report(&frame->times, timeline, call->out_device_time));
   for (int i = 0; i < run.down.count; i++)
     if (!call->results[i].on_device && landing(&run.down, i) != call->results[i].data)
       memcpy(call->results[i].data, landing(&run.down, i), call->results[i].bytes);

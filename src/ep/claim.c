@@ -111,6 +111,14 @@ static void claim_nodes(void *context) {
   while (ort_version < PASSES_CAPTURES && decline_lone_captures(c));
   int claimed = hand_over(c, count);
   report_declined(c);
+  timeline_add(claimant->timeline,
+               (Event){EVENT_INSTANT, "mlx", "mlx.getcapability", timeline_now(),
+                       .args = {{"claimed", .number = claimed},
+                                {"total", .number = total},
+                                {"unclaimed", .number = total - claimed},
+                                {"fused_subgraphs", .number = count}}});
+  timeline_count(claimant->timeline, "mlx.claimed_nodes", claimed);
+  timeline_count(claimant->timeline, "mlx.unclaimed_nodes", total - claimed);
   log_message(&claimant->logger, claimant->options->verbose ? LOG_WARNING : LOG_INFO,
               "claimed %d of %d nodes in %d partitions, on %s", claimed, total, count,
               claimant->gpu ? claimant->gpu->name : "MLX's CPU");

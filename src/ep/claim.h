@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/options.h"
+#include "base/timeline.h"
 #include "cuda/driver.h"
 #include "ep/api.h"
 
@@ -10,6 +11,7 @@ typedef struct Claimant {
   Logger logger;
   const Gpu *gpu;      // or NULL
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
+  Timeline *timeline;
 } Claimant;
 
 MUST_USE Status claim_graph(const Claimant *claimant, const OrtGraph *graph,

@@ -6,6 +6,7 @@
 #include "ep/claim.h"
 #include "ep/compute.h"
 #include "ep/device_tensors.h"
+#include "ep/profiler.h"
 #include "ep/selection.h"
 #include "mlx/backend.h"
 
@@ -14,6 +15,7 @@ typedef struct {
   char *name;
   Options options;
   Logger logger;
+  Timeline timeline;
   Gpu *gpu;
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Backend *backend;    // made when the first group is compiled
@@ -22,9 +24,9 @@ typedef struct {
 static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->name; }
 
 static OrtStatus *get_capability(OrtEp *ep, const OrtGraph *graph, OrtEpGraphSupportInfo *support) {
-  const Provider *p = (Provider *)ep;
-  return to_ort(
-      claim_graph(&(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu}, graph, support));
+  Provider *p = (Provider *)ep;
+  return to_ort(claim_graph(
+      &(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu, &p->timeline}, graph, support));
 }
 
 static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
@@ -34,8 +36,10 @@ static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
 
 static Status ensure_backend(Provider *p) {
   if (p->backend) return OK;
-  return p->gpu ? cuda_backend_create(p->gpu, &p->options, p->logger, &p->backend)
-                : mlx_backend_create(&p->options, p->logger, &p->backend);
+  TRY(p->gpu ? cuda_backend_create(p->gpu, &p->options, p->logger, &p->backend)
+             : mlx_backend_create(&p->options, p->logger, &p->backend));
+  p->backend->timeline = &p->timeline;
+  return OK;
 }
 
 static OrtStatus *compile(OrtEp *ep, const OrtGraph **graphs, const OrtNode **fused, size_t count,
@@ -89,13 +93,21 @@ static Status choose_device(Provider *provider, bool may_defer) {
   return OK;
 }
 
-// Programs that set these keep working, but must not wait for a file that never comes.
-static void warn_of_unbuilt(const Provider *provider) {
+// The trace is written now as well, empty, so that a bad path fails while it can be reported.
+static Status start_tracing(Provider *provider) {
   const Options *options = &provider->options;
-  if (*options->trace || *options->gpu_capture)
+  if (*options->gpu_capture && !provider->gpu)
     log_message(&provider->logger, LOG_WARNING,
-                "option %s is ignored: this version writes no such file",
-                *options->trace ? "trace" : "gpu_capture");
+                "option gpu_capture is ignored: it needs an NVIDIA GPU");
+  if (!*options->trace) return OK;
+  TRY(annotate(timeline_write(&provider->timeline, options->trace), "option trace"));
+  provider->timeline.listeners++;
+  provider->timeline.kernel_listeners += options->trace_fine;
+  return OK;
+}
+
+static OrtStatus *create_profiler(OrtEp *ep, OrtEpProfilerImpl **out_profiler) {
+  return to_ort(profiler_create(&((Provider *)ep)->timeline, out_profiler));
 }
 
 // ONNX Runtime asks where tensors live when the library is registered.
@@ -119,7 +131,7 @@ static Status configure(Provider *provider, const OrtSessionOptions *session) {
   Status status = read_options(provider, pairs);
   if (!status)
     status = choose_device(provider, !entry_is_on(pairs, "session.disable_cpu_ep_fallback"));
-  if (!status) warn_of_unbuilt(provider);
+  if (!status) status = start_tracing(provider);
   ort->ReleaseKeyValuePairs(pairs);
   return status;
 }
@@ -132,8 +144,10 @@ Status provider_create(const char *name, bool device_tensors, const OrtSessionOp
                                   .GetName = get_name,
                                   .GetCapability = get_capability,
                                   .Compile = compile,
+                                  .CreateProfiler = create_profiler,
                                   .ReleaseNodeComputeInfos = release_infos},
                          .name = strdup(name),
+                         .timeline = TIMELINE_INITIALIZER,
                          .logger = logger_from_ort(logger)};
   Status status = provider->name ? configure(provider, session) : out_of_memory();
   if (!status) status = match_registration(provider, device_tensors);
@@ -145,6 +159,9 @@ Status provider_create(const char *name, bool device_tensors, const OrtSessionOp
 void provider_destroy(OrtEp *ep) {
   Provider *provider = (Provider *)ep;
   if (provider->backend) provider->backend->methods->destroy(provider->backend);
+  if (*provider->options.trace && provider->timeline.listeners)
+    status_free(timeline_write(&provider->timeline, provider->options.trace));
+  timeline_deinit(&provider->timeline);
   free(provider->name);
   free(provider);
 }

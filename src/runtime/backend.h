@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/options.h"
+#include "base/timeline.h"
 #include "ir/graph.h"
 
 typedef struct Backend Backend;
@@ -22,6 +23,9 @@ typedef struct Call {
   // As the region lists them, aligned to 16 bytes on the device. A result overlaps nothing, unless
   // it is exactly the argument that `overwritten_args` names for it.
   const Memory *args, *results;
+  // If set, the work is finished when the call returns, and a back end that can measure it stores
+  // the nanoseconds of its kernels here.
+  int64_t *out_device_time;
 } Call;
 
 // For each result, the argument in whose memory it may be computed, or -1: the result is that
@@ -60,4 +64,10 @@ struct Backend {
   const BackendMethods *methods;
   Options options;
   Logger logger;
+  Timeline *timeline;  // the session's; set by whoever creates the back end
 };
+
+// With trace_fine each node is a segment of its own, so that it can be timed.
+static inline bool traces_each_node(const Backend *backend) {
+  return backend->options.trace_fine && *backend->options.trace;
+}

@@ -1,11 +1,14 @@
 #include "runtime/frame.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 Status frame_create(Backend *backend, int slot_count, Frame **out_frame) {
   Frame *frame = calloc(1, sizeof *frame);
   if (!frame) return out_of_memory();
+  frame->backend = backend;
   frame->device.methods = backend->methods;
   frame->slots = calloc(slot_count, sizeof *frame->slots);
   frame->fresh = calloc(slot_count, sizeof *frame->fresh);
@@ -104,7 +107,8 @@ static Status write_host_result(Frame *frame, const Node *node, Memory memory) {
   return status;
 }
 
-static Status run_executable(Frame *frame, const Plan *plan, Memory *results) {
+static Status run_executable(Frame *frame, const Plan *plan, Memory *results,
+                             int64_t *out_device_time) {
   const Device *device = &frame->device;
   for (int i = 0; i < plan->results.count; i++) {
     const PlanResult *result = &plan->results.items[i];
@@ -117,7 +121,7 @@ static Status run_executable(Frame *frame, const Plan *plan, Memory *results) {
     results[result->index] = memory;
   }
   return device->methods->run(device->frame, plan->executable,
-                              &(Call){&frame->bindings, frame->memories, results});
+                              &(Call){&frame->bindings, frame->memories, results, out_device_time});
 }
 
 // Only now, as a caller's output may be one of the inputs. `status` is that of the run.
@@ -132,6 +136,35 @@ static Status deliver_result(Frame *frame, const PlanResult *result, Memory plac
   return status;
 }
 
+// Cut short if need be.
+static void append(char *text, size_t size, const char *format, int64_t number) {
+  size_t length = strlen(text);
+  snprintf(text + length, size - length, format, number);
+}
+
+static void note_segment(const Frame *frame, const Plan *plan, int64_t start, int64_t device_time) {
+  const OnnxNode *node = plan->timed_node;
+  if (plan->executable && !traces_each_node(frame->backend))
+    span_end(frame->backend->timeline, "mlx.eval", start);
+  if (!node) return;
+  char shapes[256] = "";
+  for (int i = 0; i < plan->results.count; i++) {
+    const Tensor *result = frame->results[i];
+    append(shapes, sizeof shapes, i ? " [" : "[", 0);
+    for (int axis = 0; axis < result->rank; axis++)
+      append(shapes, sizeof shapes, axis ? ", %" PRId64 : "%" PRId64, result->dims[axis]);
+    append(shapes, sizeof shapes, "]", 0);
+  }
+  const char *dtype = plan->results.count ? dtype_name(frame->results[0]->dtype) : "";
+  timeline_add(frame->backend->timeline,
+               (Event){EVENT_SPAN,
+                       "gpu.op",
+                       node->op,
+                       start,
+                       device_time < 0 ? timeline_now() - start : device_time,
+                       {{"node", node->name}, {"shapes", shapes}, {"dtype", dtype}}});
+}
+
 static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
   Memory *args = frame->memories, *results = args + plan->arg_tensors.count;
   for (int i = 0; i < plan->arg_tensors.count; i++)
@@ -140,7 +173,10 @@ static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *i
     results[i] = (Memory){0};
     TRY(create_result(frame, plan, &plan->results.items[i], io, &frame->results[i]));
   }
-  Status status = plan->executable ? run_executable(frame, plan, results) : OK;
+  int64_t start = span_begin(frame->backend->timeline), device_time = -1;
+  Status status =
+      plan->executable ? run_executable(frame, plan, results, start ? &device_time : NULL) : OK;
+  if (start && !status) note_segment(frame, plan, start, device_time);
   for (int i = 0; i < plan->results.count; i++)
     status =
         deliver_result(frame, &plan->results.items[i], frame->results[i]->memory, results, status);

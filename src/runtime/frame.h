@@ -5,6 +5,7 @@
 #include "runtime/program.h"
 
 typedef struct Frame {
+  const Backend *backend;
   Device device;
   Bindings bindings;
   Slot *slots;

@@ -140,8 +140,11 @@ static void compile(void *context) {
   Plan *plan = c->plan;
   Graph *g = &plan->graph;
   Backend *backend = c->context->backend;
+  int64_t start = span_begin(backend->timeline);
   plan_trace(plan, c->context, c->slots);
+  span_end(backend->timeline, "mlx.translate", start);
   if (!plan->region.results.count) return;
+  start = span_begin(backend->timeline);
   set_arguments(plan, false);
   region_verify(g, &plan->region);
   // A spelled-out norm needs float32 statistics to be right in half precision, fused or not.
@@ -158,6 +161,7 @@ static void compile(void *context) {
   plan->overwritten = overwritten_args(g, &plan->region);
   plan->executable = backend->methods->compile(backend, g, &plan->region);
   counters.lowerings++;
+  span_end(backend->timeline, "mlx.compile", start);
   if (backend->methods->explain) backend->methods->explain(plan->executable);
   if (!*dump_path) return;
   text_add(&dump, "for the back end\n");

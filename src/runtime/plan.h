@@ -59,6 +59,7 @@ typedef struct Plan {
   HostCall host_call;  // on the last slots that were saved
   const char *host_call_label;
   bool uses_token, returns;
+  const OnnxNode *timed_node;  // with `traces_each_node`
 
   Region region;
   VEC(int) arg_tensors;    // for each argument of the region

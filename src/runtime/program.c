@@ -6,6 +6,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "base/counters.h"
 #include "runtime/frame.h"
 #include "runtime/plan_cache.h"
 
@@ -165,12 +166,16 @@ static Status run_segments(Program *program, Frame *frame, const ProgramIo *io) 
 
 Status program_run(Program *program, const ProgramIo *io) {
   Frame *frame;
+  Timeline *timeline = program->cache.context.backend->timeline;
+  int64_t start = span_begin(timeline);
   TRY(lease_frame(program, &frame));
   Status status = run_segments(program, frame, io);
   // A check that failed on the device came first, and may be what led to any later error.
   Status checked = frame->device.methods->finish(frame->device.frame);
   frame_clear(frame);
   return_frame(program, frame);
+  span_end(timeline, "mlx.subgraph", start);
+  if (start) timeline_count(timeline, "mlx.gpu_mem_bytes", counters.device_bytes);
   if (checked) status_free(status);
   return checked ? checked : status;
 }

@@ -27,6 +27,7 @@ static void trace_node(Tracer *t, const Instruction *instruction) {
     set_value(t, result, l->outputs[i]);
   }
   go_to(t, t->at.instruction + 1);
+  if (t->plan->timed_node && !t->regions) end_segment(t, t->at);
 }
 
 static void trace_instruction(void *context) {
@@ -37,6 +38,9 @@ static void trace_instruction(void *context) {
     return;
   }
   t->g->origin = instruction->node->label;
+  if (traces_each_node(t->context->backend))
+    t->plan->timed_node =
+        t->plan->timed_node && t->regions ? t->plan->timed_node : instruction->node;
   begin_lowering(t, instruction);
   (instruction->kind == DO_NODE ? trace_node : trace_control)(t, instruction);
 }
