@@ -6,6 +6,7 @@
 
 #include "ir/fold.h"
 #include "ir/fused.h"
+#include "ir/gated_delta.h"
 #include "ir/packed.h"
 #include "ir/recurrence.h"
 

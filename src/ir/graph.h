@@ -109,6 +109,9 @@ typedef union Attrs {
     int64_t bits;
   } unpack;
   struct {
+    double scale;
+  } gated_delta;
+  struct {
     int64_t bits, block, has_zeros, has_bias;
   } packed_linear;
   struct {
