@@ -7,6 +7,7 @@
 enum { MOST_TILINGS = 8, MOST_COUNTS = 64, LAST_COUNT = 16384 };
 // As in the kernels.
 enum { STAGE_ROW_BYTES = 128, HEAD_BYTES = 2048, MOST_STAGES = 24, STREAM_THREADS = 512 };
+enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
 
 typedef struct {
   int rows, columns;
@@ -23,12 +24,14 @@ static const Tile tiles[] = {{8, 64, true},
                              {64, 48},
                              {64, 64},
                              {64, 96},
+                             {128, 24},
                              {128, 32},
                              {128, 48},
                              {128, 64},
                              {128, 96},
                              {128, 128},
                              {128, 192},
+                             {128, 96, false, true},
                              {128, 128, false, true},
                              {128, 192, false, true}};
 static const int splits[] = {1, 2, 3, 4, 6, 8};
@@ -40,50 +43,65 @@ static int64_t block_steps(const Layer *layer, int blocks) {
   return ceil_div(ceil_div(layer->depth * layer->element_bytes, STAGE_ROW_BYTES), blocks);
 }
 
-// Stages take under half of the shared memory where that leaves three, so that the next kernel can
-// start beside this one.
-static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer) {
+// Fits the stages in shared memory so that `sharers` blocks can share a multiprocessor.
+static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer, int sharers) {
   int depth_groups = t->groups / (left_rows(t) / 64);
   int stage = (left_rows(t) + right_rows(t) * (1 + layer->is_exact)) * STAGE_ROW_BYTES;
   int stride = t->is_swapped ? t->columns + 4 : t->columns | 8;
-  int sums = t->is_streamed
-                 ? t->rows * (t->columns + 8) * 2
-                 : depth_groups * t->blocks * (int)ceil_div(t->rows, t->blocks) * stride * 4;
-  int beside = HEAD_BYTES + (t->is_streamed || t->blocks > 1 ? sums : 0);
-  int64_t wanted = t->is_streamed ? MOST_STAGES : min64(MOST_STAGES, block_steps(layer, t->blocks));
-  wanted = ceil_div(wanted, depth_groups) * depth_groups;
-  bool is_light = !t->is_streamed && right_rows(t) <= (layer->is_exact ? 64 : 128);
-  for (int share = is_light ? 2 : 1; share; share--) {
-    int room = (gpu->shared_bytes + 1024) / share - 1024;
-    t->stages = (int)min64(wanted, (room - beside) / stage / depth_groups * depth_groups);
-    t->shared_bytes = (int)max64(beside + t->stages * stage, HEAD_BYTES + sums);
-    t->resident = layer->is_exact && right_rows(t) > 32 ? 1 : share;
-    if (t->stages >= min64(wanted, 3) && t->shared_bytes <= room) return true;
-  }
-  return false;
+  int parcel = depth_groups * (int)ceil_div(t->rows, t->blocks) * stride * 4;
+  int beside =
+      HEAD_BYTES + (t->is_streamed ? t->rows * (t->columns + 8) * 2 : (t->blocks - 1) * parcel);
+  int room = (gpu->shared_bytes + RESERVED_BYTES) / sharers - RESERVED_BYTES;
+  int64_t needed =
+      t->is_streamed ? 0 : ceil_div((int64_t)t->blocks * parcel, stage);  // for the sums
+  int64_t wanted = t->is_streamed
+                       ? MOST_STAGES
+                       : max64(needed, min64(MOST_STAGES, block_steps(layer, t->blocks)));
+  t->stages = (int)min64(ceil_div(wanted, depth_groups), (room - beside) / stage / depth_groups) *
+              depth_groups;
+  t->shared_bytes = beside + t->stages * stage;
+  t->resident = right_rows(t) > (layer->is_exact ? 32 : 128) ? 1 : sharers;  // as registers allow
+  return t->stages >= max64(needed, min64(wanted, 3)) && (sharers == 1 || !t->is_streamed);
 }
 
-static bool make_tiling(Tiling *t, Tile tile, int blocks, const Gpu *gpu, const Layer *layer) {
+static bool make_tiling(Tiling *t, Tile tile, int blocks, const Layer *layer) {
   *t = (Tiling){tile.rows, tile.columns, tile.is_swapped, tile.is_streamed, 2, blocks};
   t->threads = t->is_streamed ? STREAM_THREADS : 128 * t->groups + (layer->is_exact ? 128 : 64);
   if (t->is_streamed && (blocks > 1 || layer->element_bytes != 2)) return false;
   if (layer->is_exact && right_rows(t) > 96) return false;  // for lack of registers
-  return (blocks == 1 || block_steps(layer, 1) >= 2 * blocks) && lay_out(t, gpu, layer);
+  return blocks == 1 || block_steps(layer, 1) >= 2 * (int64_t)blocks;
 }
 
-// In microseconds, from a fit to timings on an H100.
+// Large clusters leave some multiprocessors of each group unused: of 132, these many take part.
+static int usable_multiprocessors(const Gpu *gpu, int blocks) {
+  return gpu->multiprocessors *
+         (blocks <= 2   ? 132
+          : blocks == 3 ? 108
+          : blocks == 4 ? 120
+                        : 96) /
+         132;
+}
+
+// In microseconds. The constants are a fit to some 2,000 timings on an H100.
 static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
   double blocks =
       (double)(ceil_div(rows, t->rows) * ceil_div(layer->columns, t->columns) * t->blocks);
-  // Large clusters leave some multiprocessors of each group unused.
-  int usable = gpu->multiprocessors * (t->blocks <= 2 ? 11 : t->blocks <= 4 ? 10 : 8) / 11;
-  double waves = ceil(blocks / usable), area = t->rows * t->columns;
-  double loading = (t->rows + t->columns) * STAGE_ROW_BYTES / 85e3;
-  double multiplying = area * (layer->is_exact ? 3.6 : 1) / 48e3;
-  double main = fmax(loading, multiplying) * (double)block_steps(layer, t->blocks);
-  double writing = area / t->blocks / 12e3 + (t->blocks > 1 ? 0.3 + area / 12e3 : 0);
-  if (t->is_streamed) return 2 + waves * (main + 0.3) + writing;
-  return 1.2 + waves * (main + writing) + (waves - 1) * (t->resident > 1 ? 0.3 : 1.2);
+  double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
+  double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
+  double steps = (double)block_steps(layer, t->blocks), slabs = left_rows(t) / 64.0;
+  double loading = (0.052 + 0.089 * busy) * (t->rows + t->columns) / 100;
+  // Exact products are bound by the bytes that pass through shared memory, here in KiB.
+  double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
+  double step = fmax(loading, layer->is_exact ? fmax(traffic / 190, 0.19 * slabs) : 0.206 * area);
+  bool overlaps = t->resident > 1 && waves > 1;
+  if (!t->is_streamed && !overlaps && steps > t->stages)
+    step += (layer->is_exact ? 0.4 : 0.8) / (t->stages * t->stages);
+  double writing = 1.2 * area / t->blocks;
+  if (t->blocks > 1) writing += 0.09 + 4.4 * area / slabs * (t->blocks - 1) / t->blocks;
+  // A block that fills its multiprocessor cannot start beside the kernel before.
+  double start = t->shared_bytes > gpu->shared_bytes / 2 ? 1.5 : 1.15;
+  if (t->is_streamed) return start + waves * (steps * step + 0.55) + writing;
+  return start + waves * (steps * step + writing) + (ceil(waves / t->resident) - 1);
 }
 
 // Finer where few tiles make the choice matter.
@@ -101,42 +119,67 @@ typedef struct {
   double times[MOST_COUNTS];
 } Candidate;
 
-TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
-  int64_t counts[MOST_COUNTS];
-  double best[MOST_COUNTS], kept[MOST_COUNTS];
-  const Candidate *chosen[MOST_COUNTS] = {0};
-  int count = 0, total = 0;
-  for (int64_t rows = 8; rows <= LAST_COUNT; rows = next_count(rows))
-    counts[count] = rows, best[count] = INFINITY, kept[count++] = 1e30;
-  Candidate candidates[COUNT_OF(tiles) * COUNT_OF(splits)];
-  for (int i = 0; i < COUNT_OF(candidates); i++) {
-    Candidate *c = &candidates[total];
-    if (!make_tiling(&c->tiling, tiles[i / COUNT_OF(splits)], splits[i % COUNT_OF(splits)], gpu,
-                     layer))
-      continue;
-    for (int at = 0; at < count; at++)
-      best[at] = fmin(best[at], c->times[at] = estimate(&c->tiling, gpu, layer, counts[at]));
-    total++;
+typedef struct {
+  int64_t rows;
+  double weight;  // of its time in the choice
+  const Candidate *chosen;
+} Count;
+
+typedef struct {
+  Count counts[MOST_COUNTS];
+  Candidate candidates[COUNT_OF(tiles) * COUNT_OF(splits) * 2];
+  int count_total, candidate_total;
+} Choice;
+
+static void estimate_all(Choice *c, const Gpu *gpu, const Layer *layer) {
+  for (int i = 0; i < COUNT_OF(c->candidates); i++) {
+    Tiling *t = &c->candidates[c->candidate_total].tiling;
+    c->candidate_total +=
+        make_tiling(t, tiles[i / 2 / COUNT_OF(splits)], splits[i / 2 % COUNT_OF(splits)], layer) &&
+        lay_out(t, gpu, layer, 2 - i % 2);
   }
+  for (int64_t rows = 8; rows <= LAST_COUNT; rows = next_count(rows)) {
+    double least = INFINITY;
+    for (Candidate *each = c->candidates; each < c->candidates + c->candidate_total; each++)
+      least = fmin(least, each->times[c->count_total] = estimate(&each->tiling, gpu, layer, rows));
+    bool is_common = !(rows & (rows - 1));
+    c->counts[c->count_total++] = (Count){rows, (is_common ? 4 : 1) / least};
+  }
+}
+
+static bool improves(const Choice *c, const Candidate *candidate, int at) {
+  const Candidate *chosen = c->counts[at].chosen;
+  return !chosen || candidate->times[at] < chosen->times[at];
+}
+
+// The weighted time at all counts, if `candidate` joined the chosen ones.
+static double loss_with(const Choice *c, const Candidate *candidate) {
+  double loss = 0;
+  for (int at = 0; at < c->count_total; at++)
+    loss += (improves(c, candidate, at) ? candidate : c->counts[at].chosen)->times[at] *
+            c->counts[at].weight;
+  return loss;
+}
+
+TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
+  Choice c = {0};
+  estimate_all(&c, gpu, layer);
+  double loss = INFINITY;
   for (int round = 0; round < MOST_TILINGS; round++) {
     const Candidate *next = NULL;
-    double least = INFINITY, now = 0;
-    for (const Candidate *c = candidates; c < candidates + total; c++) {
-      double loss = now = 0;
-      for (int at = 0; at < count; at++) {
-        double weight = (counts[at] & (counts[at] - 1) ? 1 : 4) / best[at];
-        loss += fmin(kept[at], c->times[at]) * weight, now += kept[at] * weight;
-      }
-      if (loss < least) least = loss, next = c;
+    loss *= 0.994;  // a smaller gain is not worth a kernel
+    for (const Candidate *each = c.candidates; each < c.candidates + c.candidate_total; each++) {
+      double with = loss_with(&c, each);
+      if (with < loss) loss = with, next = each;
     }
-    if (least > 0.992 * now) break;
-    for (int at = 0; at < count; at++)
-      if (next->times[at] < kept[at]) kept[at] = next->times[at], chosen[at] = next;
+    if (!next) break;
+    for (int at = 0; at < c.count_total; at++)
+      if (improves(&c, next, at)) c.counts[at].chosen = next;
   }
   TilingRanges ranges = {0};
-  for (int at = 0; at < count; at++)
-    if (at == count - 1 || chosen[at] != chosen[at + 1])
+  for (const Count *each = c.counts, *last = each + c.count_total - 1; each <= last; each++)
+    if (each == last || each->chosen != each[1].chosen)
       VEC_PUSH(arena, ranges,
-               (TilingRange){at == count - 1 ? INT64_MAX : counts[at], chosen[at]->tiling});
+               (TilingRange){each == last ? INT64_MAX : each->rows, each->chosen->tiling});
   return ranges;
 }

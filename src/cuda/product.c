@@ -42,10 +42,10 @@ int define_product(Kernel *k, int most_lanes) {
   return lanes;
 }
 
-void define_linear(Kernel *k, int most_lanes) {
+void define_linear(Kernel *k) {
   Node *node = k->node;
   Product p = product_of(k->g, node);
-  int lanes = define_product(k, most_lanes);
+  int lanes = define_product(k, 4);
   kernel_define(k, "CONSTANT_WEIGHTS", "%d",
                 kernel_is_constant(k, node->in[1]) &&
                     (node->count < 3 || kernel_is_constant(k, node->in[2])));

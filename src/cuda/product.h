@@ -20,4 +20,4 @@ bool linear_is_aligned(const Target *target, Graph *g, Node *node);
 // `most_lanes`.
 int define_product(Kernel *k, int most_lanes);
 // Also defines the rest of what kernels/linear.cuh needs.
-void define_linear(Kernel *k, int most_lanes);
+void define_linear(Kernel *k);

@@ -118,17 +118,14 @@ __forceinline__ u32 in_block(u32 own, u32 rank) {
   return other;
 }
 
-// Stores 4 or 8 bytes in any block of the cluster, where they count at a barrier.
-template <class T, int COUNT>
-__forceinline__ void send(u32 to, const Lanes<T, COUNT> &value, u32 barrier) {
-#define SEND(type, operand)                                                  \
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes." type \
-               " [%0], %1, [%2];" ::"r"(to),                                 \
-               operand, "r"(barrier)                                         \
-               : "memory")
-  if constexpr (sizeof value == 4) SEND("b32", "r"(bit_cast<u32>(value)));
-  if constexpr (sizeof value == 8) SEND("b64", "l"(bit_cast<u64>(value)));
-#undef SEND
+// From this block's shared memory, which must last until they have landed, to another block's.
+// Addresses and size are multiples of 16.
+__forceinline__ void send_bytes(u32 to, u32 from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(to),
+      "r"(from), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 // ---- Products by a warpgroup

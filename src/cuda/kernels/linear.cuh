@@ -28,13 +28,14 @@ __forceinline__ void finish_rows(const Args &a, Index end, Index column, const T
   constexpr int BATCH = COUNT <= 4 ? COUNT : COUNT % 4 && COUNT % 3 == 0 ? 3 : 4;
 #pragma unroll 1
   for (int first = 0; first < COUNT && row_of(first) < end; first += BATCH) {
-    Total sums[BATCH][LANES] = {};
+    Total sums[BATCH][LANES];
     Index rows[BATCH];
     bool is_inside[BATCH];
     EACH (i, BATCH) {
       is_inside[i] = first + i < COUNT && row_of(first + i) < end;
       const int taken = is_inside[i] ? first + i : first;
       rows[i] = row_of(taken);
+      EACH (e, LANES) sums[i][e] = Total(-0.f);  // the sum with which costs nothing
       add_up(taken, sums[i]);
     }
     if constexpr (EXACT) {

@@ -7,12 +7,15 @@
 #include "linear_ring.cuh"
 
 constexpr int HELPERS = EXACT ? 32 * SPLITTING_WARPS : 32, THREADS = 128 * GROUPS + 32 + HELPERS;
-constexpr int OWN_ROWS = (TILE_M + BLOCKS - 1) / BLOCKS, PARTS = BLOCKS * DEPTH_GROUPS;
-constexpr int SUM_STRIDE = SWAPPED ? TILE_N + 4 : TILE_N | 8;  // spreads rows over the banks
+constexpr int OWN_ROWS = (TILE_M + BLOCKS - 1) / BLOCKS;  // the rows that a block finishes
 constexpr int ROW_THREADS = TILE_N / LANES, ROWS_AT_ONCE = THREADS / ROW_THREADS;
-// Places in shared memory. A block on its own puts its sums where the stages were.
-constexpr int BIASES_AT = HEAD_BYTES / 2, SUMS_LANDED_AT = BIASES_AT - 8;
-constexpr int SUMS_AT = HEAD_BYTES + (BLOCKS > 1 ? STAGES * STAGE_BYTES : 0);
+// A block's sums take the place of its stages, as a parcel [DEPTH_GROUPS, OWN_ROWS, SUM_STRIDE] for
+// each block. Those from the others land behind the stages.
+constexpr int SUM_STRIDE = SWAPPED ? TILE_N + 4 : TILE_N | 8;  // spreads rows over the banks
+constexpr int PARCEL = DEPTH_GROUPS * OWN_ROWS * SUM_STRIDE, PARCEL_BYTES = PARCEL * sizeof(Total);
+constexpr int BIASES_AT = HEAD_BYTES / 2, PARCELS_LANDED_AT = BIASES_AT - 8;
+constexpr int INBOX_AT = HEAD_BYTES + STAGES * STAGE_BYTES;
+static_assert(BLOCKS == 1 || BLOCKS * PARCEL_BYTES <= STAGES * STAGE_BYTES);
 constexpr int STAGES_READ = 1, FIRST_TURN = 2;  // names of barriers
 
 __forceinline__ void feed(const Parameters &p, const Share &share, u32 base) {
@@ -86,16 +89,15 @@ __forceinline__ void multiply_exactly(float (&sums)[COUNT], Ring ring, int steps
     }
     EACH (k, PRODUCTS) pin(left[k].high), pin(left[k].low);
     const u32 right = __shfl_sync(~0u, ring.right(), 0);  // which keeps it in a uniform register
-    if (TURNS && turn) sync_threads(FIRST_TURN + group, 256);
+    if (turn) sync_threads(FIRST_TURN + group, 256);
     wgmma_begin();
     EACH (k, PRODUCTS) {
       wgmma<float>(partial, left[k].low, tile_descriptor(right, k), k > 0);
       wgmma<float>(partial, left[k].high, tile_descriptor(right, k) + RIGHT_BYTES / 16);
     }
-    if (TURNS == 1 && turn + 1 < turns) signal_threads(FIRST_TURN + (group + 1) % GROUPS, 256);
+    if (turn + 1 < turns) signal_threads(FIRST_TURN + (group + 1) % GROUPS, 256);
     EACH (k, PRODUCTS) wgmma<float>(partial, left[k].high, tile_descriptor(right, k));
     wgmma_commit();
-    if (TURNS == 2 && turn + 1 < turns) signal_threads(FIRST_TURN + (group + 1) % GROUPS, 256);
     wgmma_wait<0>();
     pin(partial);
     if (lane == 0) barrier_arrive(ring.empty());
@@ -103,40 +105,65 @@ __forceinline__ void multiply_exactly(float (&sums)[COUNT], Ring ring, int steps
   }
 }
 
-// To the block that owns `row`, whose sums are [PARTS, OWN_ROWS, SUM_STRIDE].
-template <int COUNT>
-__forceinline__ void deliver(char *shared, int part, int row, int column,
-                             const Lanes<Total, COUNT> &sums) {
-  Total *place = (Total *)(shared + SUMS_AT) +
-                 (part * OWN_ROWS + (BLOCKS > 1 ? row % OWN_ROWS : row)) * SUM_STRIDE + column;
-  if constexpr (BLOCKS == 1) {
-    store(place, 0, sums);
-  } else {
-    send(in_block(shared_address(place - column), row / OWN_ROWS) + column * sizeof(Total), sums,
-         in_block(shared_address(shared + SUMS_LANDED_AT), row / OWN_ROWS));
-  }
-}
-
+// Multiplies the warpgroup's share, and puts its sums in the parcels.
 __forceinline__ void compute(const Share &share, char *shared, u32 group) {
-  const u32 own_part = group / ROW_GROUPS, first_row = group % ROW_GROUPS * 64;
-  Ring ring = {shared_address(shared), own_part};
+  const u32 part = group / ROW_GROUPS, first_row = group % ROW_GROUPS * 64, lane = threadIdx.x % 32;
+  Ring ring = {shared_address(shared), part};
   Sums sums = {};
 #if EXACT
   multiply_exactly(sums, ring, share.steps, group);
 #else
-  multiply(sums, ring, (share.steps + DEPTH_GROUPS - 1 - own_part) / DEPTH_GROUPS, first_row);
+  multiply(sums, ring, (share.steps + DEPTH_GROUPS - 1 - part) / DEPTH_GROUPS, first_row);
 #endif
-  if (BLOCKS == 1) sync_threads(STAGES_READ, 128 * GROUPS);
-  const int lane = threadIdx.x % 32, part = (BLOCKS > 1 ? blockIdx.y * DEPTH_GROUPS : 0) + own_part;
+  const auto row_at = [&](u32 row) {
+    const u32 block = BLOCKS > 1 ? row / OWN_ROWS : 0;
+    return (Total *)(shared + HEAD_BYTES) +
+           (row + (block * (DEPTH_GROUPS - 1) + part) * OWN_ROWS) * SUM_STRIDE;
+  };
+  sync_threads(STAGES_READ, 128 * GROUPS);
   EACH (i, RIGHT_ROWS / 4) {
-    const int left = first_row + threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + lane / 4;
-    const int right = i / 2 * 8 + lane % 4 * 2;
+    const u32 left = first_row + threadIdx.x / 32 % 4 * 16 + i % 2 * 8 + lane / 4;
+    const u32 right = i / 2 * 8 + lane % 4 * 2;
     if constexpr (SWAPPED) {
-      EACH (e, 2) deliver<1>(shared, part, right + e, left, {sums[2 * i + e]});
+      EACH (e, 2) row_at(right + e)[left] = sums[2 * i + e];
     } else {
-      deliver<2>(shared, part, left, right, {sums[2 * i], sums[2 * i + 1]});
+      store(row_at(left) + right, 0, Lanes<Total, 2>{sums[2 * i], sums[2 * i + 1]});
     }
   }
+  if (BLOCKS > 1) publish_shared();
+}
+
+// Each warp sends one parcel. An inbox holds them in the order of their senders.
+__forceinline__ void exchange_parcels(u32 base, u32 warp) {
+  if (warp + 1 < BLOCKS && is_elected()) {
+    const u32 to = (blockIdx.y + 1 + warp) % BLOCKS, place = blockIdx.y - (blockIdx.y > to);
+    send_bytes(in_block(base + INBOX_AT, to) + place * PARCEL_BYTES,
+               base + HEAD_BYTES + to * PARCEL_BYTES, PARCEL_BYTES,
+               in_block(base + PARCELS_LANDED_AT, to));
+  }
+  __syncwarp();
+  barrier_wait(base + PARCELS_LANDED_AT, 0);
+}
+
+__forceinline__ void write_rows(const Args &a, const Share &share, const char *shared) {
+  const u32 own_column = threadIdx.x % ROW_THREADS * LANES, own_row = threadIdx.x / ROW_THREADS;
+  const u32 rank = BLOCKS > 1 ? blockIdx.y : 0;
+  const Index top = share.top + rank * OWN_ROWS + own_row, column = share.edge + own_column;
+  if (column >= N || own_row >= ROWS_AT_ONCE) return;
+  const auto bias = load<LANES>((const Total *)(shared + BIASES_AT) + own_column, 0);
+  finish_rows<(OWN_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>(
+      a, min(M, share.top + min(u32(TILE_M), (rank + 1) * OWN_ROWS)), column, bias.lanes,
+      [&](int i) { return top + i * ROWS_AT_ONCE; },
+      [&](int i, Total(&sums)[LANES]) {
+        EACH (block, BLOCKS) {
+          const u32 at = block == rank  ? HEAD_BYTES
+                         : block < rank ? INBOX_AT
+                                        : INBOX_AT - PARCEL_BYTES;
+          const Total *parcel = (const Total *)(shared + at) + block * PARCEL + own_column;
+          EACH (part, DEPTH_GROUPS)
+            add_lanes(sums, parcel + (part * OWN_ROWS + own_row + i * ROWS_AT_ONCE) * SUM_STRIDE);
+        }
+      });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -144,11 +171,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   extern __shared__ __align__(1024) char shared[];
   const Args &a = p.a;
   const u32 base = shared_address(shared), warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const int first_row = BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0;
-  const int rows = max(0, min(OWN_ROWS, TILE_M - first_row));
   if (BLOCKS > 1 && threadIdx.x == THREADS - 32) {
-    barrier_init(base + SUMS_LANDED_AT, 1);
-    barrier_expect(base + SUMS_LANDED_AT, PARTS * rows * TILE_N * sizeof(Total));
+    barrier_init(base + PARCELS_LANDED_AT, 1);
+    barrier_expect(base + PARCELS_LANDED_AT, (BLOCKS - 1) * PARCEL_BYTES);
     publish_barriers();
   }
   __syncwarp();
@@ -161,20 +186,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncwarp();
   if (warp > 4 * GROUPS) help(a, share, shared);
   if (BLOCKS > 1) cluster_wait();
-  if (warp < 4 * GROUPS) await_inputs(), compute(share, shared, warp / 4);
-  if (warp >= 4 * GROUPS) await_inputs();
+  await_inputs();
+  if (warp < 4 * GROUPS) compute(share, shared, warp / 4);
   __syncthreads();
-
-  const int own_column = threadIdx.x % ROW_THREADS * LANES, own_row = threadIdx.x / ROW_THREADS;
-  const Index top = share.top + first_row, column = share.edge + own_column;
-  const auto bias = load<LANES>((const Total *)(shared + BIASES_AT) + own_column, 0);
-  const Total *own = (const Total *)(shared + SUMS_AT) + own_row * SUM_STRIDE + own_column;
-  if (BLOCKS > 1) barrier_wait(base + SUMS_LANDED_AT, 0);
-  if (column >= N || own_row >= ROWS_AT_ONCE) return;
-  finish_rows<(OWN_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>(
-      a, min(M, top + rows), column, bias.lanes,
-      [&](int i) { return top + own_row + i * ROWS_AT_ONCE; },
-      [&](int i, Total(&sums)[LANES]) {
-        EACH (part, PARTS) add_lanes(sums, own + (part * OWN_ROWS + i * ROWS_AT_ONCE) * SUM_STRIDE);
-      });
+  if (BLOCKS > 1) exchange_parcels(base, warp), cluster_arrive();
+  write_rows(a, share, shared);
+  if (BLOCKS > 1) cluster_wait();  // until the others have this block's parcels
 }

@@ -76,7 +76,7 @@ static void add_variant(Kernel *k, const TilingRange *range, Sym *condition) {
   const char *defines = arena_format(
       k->g->arena,
       "constexpr int TILE_M = %d, TILE_N = %d, SWAPPED = %d, GROUPS = %d, BLOCKS = %d, "
-      "STAGES = %d, RESIDENT = %d, TURNS = 1;\n",
+      "STAGES = %d, RESIDENT = %d;\n",
       t->rows, t->columns, t->is_swapped, t->groups, t->blocks, t->stages, t->resident);
   kernel_variant(k, (Variant){condition, t->is_streamed ? "linear_stream" : "linear_hopper",
                               defines, .threads = t->threads, .shared_bytes = t->shared_bytes,
@@ -107,7 +107,7 @@ static void build_linear(Kernel *k) {
   add_operand(k->s, step, (Operand){0});
   kernel_define(k, "NEXT_WEIGHT", "((const char *)a.words[%d])", WORD_NEXT_WEIGHT);
   kernel_define(k, "NEXT_BYTES", "((u32)a.words[%d])", WORD_NEXT_BYTES);
-  define_linear(k, dtype_is_half(node->dtype) ? 8 : 4);
+  define_linear(k);
   step->operands.items[WORD_NEXT_WEIGHT] = step->operands.items[WORD_NEXT_BYTES] =
       number_operand(sym_int(g, 0));
   announce_weights(k);
