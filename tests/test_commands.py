@@ -1,4 +1,4 @@
-"""The commands `explain`, `verify`, `bench` and `doctor`."""
+"""The commands `explain`, `verify`, `bench`, `trace` and `doctor`."""
 
 import json
 
@@ -131,8 +131,23 @@ def test_bench_takes_given_inputs_and_draws_the_rest_to_fit(command, tmp_path):
     assert "k [5, 32]. --dim and --inputs set others" in errors
 
 
-@pytest.mark.parametrize("name", ["explain", "verify", "bench"])
-def test_errors_are_one_line(command, chain, tmp_path, name):
+def test_trace(command, tmp_path):
+    nodes = [node("Sigmoid", "x", "s", name="first"), node("MatMul", "s x", "y", name="second")]
+    words = ["trace", saved(tmp_path, nodes, [{"x": np.ones((8, 8), F32)}]), "--output", tmp_path / "t.json"]
+    report = json.loads(command(*words, "--json")[1])
+    assert {each["node"]: each["operator"] for each in report["nodes"]} == {
+        "first": "Sigmoid",
+        "second": "MatMul",
+    }
+    assert report["nodes"][0]["microseconds"] >= report["nodes"][1]["microseconds"] > 0
+    assert "gpu.op" in {event["cat"] for event in json.loads((tmp_path / "t.json").read_text())}
+    code, out, _ = command(*words, "--top", "1")
+    assert (code, out.count("[8, 8]")) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["explain", "verify", "bench", "trace"])
+def test_errors_are_one_line(command, chain, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "text.onnx").write_text("version 1 of a pointer to a large file\n")
     attempts = [
         ([tmp_path / "absent.onnx"], "there is no file"),
@@ -145,7 +160,7 @@ def test_errors_are_one_line(command, chain, tmp_path, name):
         attempts.append(([chain, "--dim", "batch=2"], "no open size 'batch'; it has h0_0, h0.0"))
     for words, message in attempts:
         code, _, errors = command(name, *words)
-        (line,) = (each for each in errors.splitlines() if not each.startswith("Timing"))
+        (line,) = (each for each in errors.splitlines() if not each.endswith("..."))
         assert code == 1
         assert line.startswith("ort-mlx: ")
         assert message in line

@@ -62,10 +62,9 @@ def test_provider_option_beats_session_entry_beats_variable(monkeypatch):
         claimed()
 
 
-@pytest.mark.parametrize("option", ["trace", "gpu_capture"])
-def test_an_option_that_writes_no_file_says_so(option, tmp_path, capfd):
-    mlx_ep.InferenceSession(MODEL.SerializeToString(), device=DEVICE, **{option: tmp_path / "out"})
-    assert f"option {option} is ignored" in capfd.readouterr().err
+def test_a_capture_that_writes_no_file_says_so(tmp_path, capfd):
+    mlx_ep.InferenceSession(MODEL.SerializeToString(), device="cpu", gpu_capture=tmp_path / "out")
+    assert "option gpu_capture is ignored" in capfd.readouterr().err
 
 
 def test_providers_refuses_a_bad_option_before_the_runtime_can_fall_back():

@@ -192,17 +192,20 @@ static void refuse_unknown(Parser *p, const char *name) {
               fail(STATUS_INVALID, "unknown option \"%s\"; the options are %s", name, names.chars));
 }
 
+static bool variable_is_on(Parser *p, const char *name) {
+  const char *text = trim(&p->arena, getenv(name));
+  return text && parse_value(p, &(Option){.kind = KIND_SWITCH, .words = switches}, name, text);
+}
+
 static void parse(void *context) {
   Parser *p = context;
   for (size_t i = 0; i < p->count; i++) {
     const char *name = name_under(p, p->entries[i].key, p->provider);
     if (name) refuse_unknown(p, name);
   }
+  p->options->trace_fine = variable_is_on(p, "ONNX_GENAI_MLX_TRACE_FINE");
   for (int i = 0; i < COUNT_OF(known_options); i++) read_option(p, &known_options[i]);
-  const Option no_compile = {.kind = KIND_SWITCH, .words = switches};
-  const char *text = trim(&p->arena, getenv(VARIABLE_PREFIX "NO_COMPILE"));
-  if (text && parse_value(p, &no_compile, VARIABLE_PREFIX "NO_COMPILE", text))
-    p->options->enable_compile = false;
+  if (variable_is_on(p, VARIABLE_PREFIX "NO_COMPILE")) p->options->enable_compile = false;
 }
 
 Status options_parse(const char *provider, const OptionEntry *entries, size_t count,

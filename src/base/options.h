@@ -23,11 +23,12 @@ typedef struct Options {
   bool verbose;
   bool claim_debug;
   char dump_ir[MAX_OPTION_PATH];
-  // Accepted, so that programs which set them run; nothing depends on them yet.
-  int64_t wired_limit_bytes, gpu_capture_eval;
-  KvCache kv_cache;
-  bool trace_fine;
   char trace[MAX_OPTION_PATH], gpu_capture[MAX_OPTION_PATH];
+  bool trace_fine;
+  int64_t gpu_capture_eval;
+  // Accepted, so that programs which set them run; nothing depends on them yet.
+  int64_t wired_limit_bytes;
+  KvCache kv_cache;
 } Options;
 
 typedef struct OptionEntry {
