@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "onnx/attending.h"
+#include "onnx/ragged.h"
 #include "onnx/registry.h"
 
 enum {
@@ -90,12 +91,6 @@ static Node *batch_column(Lowering *l, int index) {
   return ir_reshape(l->g, ir_cast(l->g, input(l, index), I64), shape);
 }
 
-static Node *check_count(Graph *g, Node *count, Sym *most, const char *what) {
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), count),
-                       ir_binary(g, OP_LE, count, ir_sym(g, I64, most)));
-  return ir_check(g, count, ok, 0, what, most);
-}
-
 static void locate_tokens(Lowering *l, Decoder *d) {
   Graph *g = l->g;
   Sym *queries = ir_dim(g, d->a.query, 1);
@@ -114,10 +109,6 @@ static void locate_tokens(Lowering *l, Decoder *d) {
                  ? ir_full(g, I64, SHAPE(sym_int(g, 1), sym_int(g, 1)), 0)
                  : check_count(g, ir_sub(g, d->lengths, added), capacity,
                                "the past length that seqlens_k implies is not in the cache");
-}
-
-static Node *clamp_below(Graph *g, Node *x, Sym *limit) {
-  return ir_binary(g, OP_MIN, ir_with(g, OP_MAX, x, 0), ir_sym(g, I64, sym_plus(g, limit, -1)));
 }
 
 // The positions of padding are clamped, so that the tables need cover only real tokens.

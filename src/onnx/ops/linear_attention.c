@@ -1,20 +1,18 @@
-// Layers that carry a state of fixed size from token to token: linear attention under the gated
-// delta rule, and the short causal convolution that feeds it. All of it computes in float32.
-#include <inttypes.h>
+// Linear attention and GatedDeltaNet, which carry a state of fixed size from token to token.
 #include <math.h>
 
+#include "ir/gated_delta.h"
 #include "onnx/activations.h"
 #include "onnx/attending.h"
+#include "onnx/ragged.h"
 #include "onnx/registry.h"
 
-// For each token: state *= exp(decay); u = beta * (value - key . state), or the value itself
-// without `beta`; state += key u^T; output = query . state.
-typedef struct {
-  Node *query, *key, *value;  // [batch, length, heads, size]; the value has the state's heads
-  Node *decay, *beta;         // [batch, length, heads or 1, key size or 1], or NULL
-  Node *state;                // [batch, heads, key size, value size], or NULL for zeros
-  double scale;               // 0 for 1 / sqrt(key size)
-} Recurrence;
+enum { TOKEN_PARTS = 5 };
+
+// The operands with a row for each token. Some may be NULL.
+static Node **token_part(GatedDelta *r, int index) {
+  return (Node * *[TOKEN_PARTS]){&r->query, &r->key, &r->value, &r->decay, &r->beta}[index];
+}
 
 typedef enum { RULE_GATED_DELTA, RULE_LINEAR, RULE_GATED, RULE_DELTA } Rule;
 
@@ -27,64 +25,42 @@ static Rule update_rule(Lowering *l) {
 static bool is_gated(Rule rule) { return rule == RULE_GATED || rule == RULE_GATED_DELTA; }
 static bool is_delta(Rule rule) { return rule == RULE_DELTA || rule == RULE_GATED_DELTA; }
 
-static Node *repeat_heads(Graph *g, Node *x, Sym *heads) {
-  Sym *const *dim = x->shape.dim;
-  if (guard_is(g, dim[2], 0) || !guard_is(g, sym_mod(g, heads, dim[2]), 0))
-    ir_fail(g, "%" PRId64 " heads do not divide %" PRId64, dim[2]->value, heads->value);
-  Shape spread = SHAPE(dim[0], dim[1], dim[2], sym_div(g, heads, dim[2]), dim[3]);
-  return ir_flatten(g, ir_broadcast(g, ir_unsqueeze(g, x, 3), spread), 2, 4);
+// A scale of 0 stands for 1 / sqrt(key size).
+static void recur(Graph *g, GatedDelta r, Node **out_results) {
+  if (!r.scale) r.scale = 1 / sqrt((double)guard_value(g, ir_dim(g, r.query, 3)));
+  ir_gated_delta(g, r, out_results);
 }
 
-static void take_token(Graph *g, void *context, Node *index, Node **values) {
-  const Recurrence *r = context;
-  Node *state = values[0], *key = ir_unsqueeze(g, ir_gather(g, r->key, index, 1), 3);
-  Node *update = ir_unsqueeze(g, ir_gather(g, r->value, index, 1), 2);
-  if (r->decay)
-    state =
-        ir_mul(g, state, ir_unary(g, OP_EXP, ir_unsqueeze(g, ir_gather(g, r->decay, index, 1), 3)));
-  if (r->beta) {
-    Node *recalled = ir_reduce(g, OP_ADD, ir_mul(g, key, state), axis_bit(2));
-    update =
-        ir_mul(g, ir_unsqueeze(g, ir_gather(g, r->beta, index, 1), 3), ir_sub(g, update, recalled));
+// The last `window` tokens go one by one, and the state gains an axis with the state after each.
+static void recur_with_window(Graph *g, GatedDelta r, int64_t window, Node **out_results) {
+  Node *outputs[MOST_KEPT_TOKENS + 1], *states[MOST_KEPT_TOKENS + 1];
+  Sym *length = ir_dim(g, r.value, 1);
+  if (r.state) {
+    require_rank(g, r.state, 5, "past_state");
+    if (!guard_is(g, ir_dim(g, r.state, 0), window))
+      ir_fail(g, "past_state has shape %s, but state_window is %d", shape_text(g, &r.state->shape),
+              (int)window);
+    r.state = ir_squeeze(g, ir_part(g, r.state, 0, window - 1, 1), axis_bit(0));
   }
-  values[0] = state = ir_add(g, state, ir_mul(g, key, update));
-  Sym *const *dim = state->shape.dim;
-  Shape grouped = SHAPE(dim[0], dim[1], sym_div(g, ir_dim(g, r->query, 2), dim[1]), dim[2]);
-  Node *query = ir_reshape(g, ir_gather(g, r->query, index, 1), grouped);
-  values[1] = ir_flatten(g, ir_matmul(g, query, state), 1, 3);
-}
-
-// Gives [batch, length, the larger number of heads, value size], and replaces the state.
-static Node *recur(Graph *g, Recurrence *r) {
-  Sym *const *dim = r->value->shape.dim;
-  Sym *size = ir_dim(g, r->query, 3), *heads = sym_max(g, dim[2], ir_dim(g, r->query, 2));
-  Shape keys = SHAPE(dim[0], dim[1], dim[2], size), state = SHAPE(dim[0], dim[2], size, dim[3]);
-  repeat_heads(g, r->value, heads);  // or raises
-  r->query = ir_broadcast(g, repeat_heads(g, ir_widen(g, r->query), heads),
-                          SHAPE(dim[0], dim[1], heads, size));
-  r->key = ir_broadcast(g, repeat_heads(g, ir_widen(g, r->key), dim[2]), keys);
-  r->value = ir_widen(g, r->value);
-  Node **gates[] = {&r->decay, &r->beta};
-  for (int i = 0; i < 2; i++) {
-    if (!*gates[i]) continue;
-    keys.dim[3] = i || guard_is(g, ir_dim(g, *gates[i], 3), 1) ? sym_int(g, 1) : size;
-    *gates[i] = ir_broadcast(g, ir_widen(g, *gates[i]), keys);
+  int steps = (int)guard_value(g, sym_min(g, length, sym_int(g, window)));
+  for (int step = 0; step <= steps; step++) {
+    GatedDelta part = r;
+    Sym *start = step ? sym_plus(g, length, step - 1 - steps) : sym_int(g, 0);
+    Sym *count = step ? sym_int(g, 1) : sym_plus(g, length, -steps);
+    for (int i = 0; i < TOKEN_PARTS; i++) {
+      Node **x = token_part(&part, i);
+      if (*x && !guard_equal(g, ir_dim(g, *x, 1), length))
+        ir_fail(g, "the inputs differ in their number of tokens");
+      if (*x) *x = ir_slice(g, *x, 1, start, count, 1);
+    }
+    recur(g, part, out_results);
+    outputs[step] = out_results[DELTA_OUTPUT];
+    states[step] = ir_unsqueeze(g, r.state = out_results[DELTA_STATE], 0);
   }
-  if (r->state && !shape_guard_equal(g, &r->state->shape, &state))
-    ir_fail(g, "the state has shape %s in place of %s (key size before value size)",
-            shape_text(g, &r->state->shape), shape_text(g, &state));
-  r->state = r->state ? ir_widen(g, r->state) : ir_full(g, F32, state, 0);
-  if (guard_is(g, dim[1], 0)) return ir_full(g, F32, SHAPE(dim[0], dim[1], heads, dim[3]), 0);
-  Node *values[2] = {r->state};
-  if (guard_is(g, dim[1], 1)) {
-    take_token(g, r, ir_int(g, I64, 0), values);
-    values[1] = ir_unsqueeze(g, values[1], 0);
-  } else {
-    ir_loop(g, dim[1], values, 1, 1, take_token, r);
-  }
-  r->state = values[0];
-  double scale = r->scale ? r->scale : 1 / sqrt((double)guard_value(g, size));
-  return ir_with(g, OP_MUL, ir_move_axis(g, values[1], 0, 1), scale);
+  Node *kept = steps ? ir_concat(g, states + 1, steps, 0) : states[0];
+  out_results[DELTA_OUTPUT] = ir_concat(g, outputs, steps + 1, 1);
+  out_results[DELTA_STATE] =
+      ir_pad(g, kept, 0, sym_int(g, window - max64(steps, 1)), sym_int(g, 0), NULL);
 }
 
 static void output_as_declared(Lowering *l, int index, Node *x) {
@@ -98,9 +74,8 @@ static Node *token_rows(Lowering *l, int index) {
 static void lower_linear_attention(Lowering *l) {
   int64_t query_heads = attr_int(l, "q_num_heads", 0), heads = attr_int(l, "kv_num_heads", 0);
   Rule rule = update_rule(l);
-  Recurrence r = {.scale = attr_float(l, "scale", 0)};
-  if (attr_int(l, "state_window", 0)) decline(l, "state_window is not implemented");
-  if (has_output(l, 2)) decline(l, "the states of all tokens are not implemented");
+  GatedDelta r = {.scale = attr_float(l, "scale", 0)};
+  int64_t window = kept_tokens(l, "state_window");
   claim(l);
   Graph *g = l->g;
   r.query = split_heads(g, token_rows(l, 0), query_heads);
@@ -110,8 +85,14 @@ static void lower_linear_attention(Lowering *l) {
   r.state = optional_input(l, 3);
   if (is_gated(rule)) r.decay = split_heads(g, token_rows(l, 4), heads);
   if (is_delta(rule)) r.beta = ir_unsqueeze(g, token_rows(l, 5), 3);
-  output_as_declared(l, 0, merge_heads(g, recur(g, &r)));
-  output_as_declared(l, 1, r.state);
+  Node *results[DELTA_RESULTS];
+  if (window) {
+    recur_with_window(g, r, window, results);
+  } else {
+    recur(g, r, results);
+  }
+  output_as_declared(l, 0, merge_heads(g, results[DELTA_OUTPUT]));
+  output_as_declared(l, 1, results[DELTA_STATE]);
 }
 
 // ---- GatedDeltaNet
@@ -129,15 +110,16 @@ static Node *activate_decay(Lowering *l, Node *raw, Gate gate, double lower_boun
   Graph *g = l->g;
   if (gate == GATE_NONE) return raw;
   int64_t heads = guard_value(g, ir_dim(g, raw, 1));
-  Node *rate = ir_unary(g, OP_EXP, split_heads(g, input(l, 7), heads));
-  Node *x =
-      ir_add(g, raw, split_heads(g, ir_flatten(g, input(l, 8), 0, ir_rank(input(l, 8))), heads));
+  Node *rate = ir_unary(g, OP_EXP, split_heads(g, ir_widen(g, input(l, 7)), heads));
+  Node *x = ir_add(
+      g, raw,
+      split_heads(g, ir_flatten(g, ir_widen(g, input(l, 8)), 0, ir_rank(input(l, 8))), heads));
   if (gate < GATE_SIGMOID) return ir_mul(g, ir_unary(g, OP_NEG, rate), activation_softplus(g, x));
   return ir_with(g, OP_MUL, ir_unary(g, OP_SIGMOID, ir_mul(g, rate, x)), lower_bound);
 }
 
 // Each as [tokens, heads, size]. Gives the axes that spell the tokens.
-static Shape take_tokens(Lowering *l, Recurrence *r) {
+static Shape take_tokens(Lowering *l, GatedDelta *r) {
   Graph *g = l->g;
   Node **parts[] = {&r->query, &r->key, &r->value};
   Shape tokens = input(l, 0)->shape;
@@ -162,54 +144,58 @@ static Shape take_tokens(Lowering *l, Recurrence *r) {
   return tokens;
 }
 
-// Sequences of one length.
-static Node *recur_evenly(Graph *g, Recurrence *r, Sym *batch) {
-  Node **parts[] = {&r->query, &r->key, &r->value, &r->decay, &r->beta};
-  for (int i = 0; i < COUNT_OF(parts); i++) {
-    if (!*parts[i]) continue;
-    Sym *const *dim = (*parts[i])->shape.dim;
-    *parts[i] = ir_reshape(g, *parts[i], SHAPE(batch, sym_div(g, dim[0], batch), dim[1], dim[2]));
+// These two give the operands a batch axis, and return the length of each sequence.
+static Node *batch_evenly(Graph *g, GatedDelta *r, Sym *batch) {
+  for (int i = 0; i < TOKEN_PARTS; i++) {
+    Node **x = token_part(r, i);
+    if (!*x) continue;
+    Sym *const *dim = (*x)->shape.dim;
+    *x = ir_reshape(g, *x, SHAPE(batch, sym_div(g, dim[0], batch), dim[1], dim[2]));
   }
-  return ir_flatten(g, recur(g, r), 0, 2);
+  return ir_broadcast(g, ir_sym(g, I64, ir_dim(g, r->value, 1)), SHAPE(batch));
 }
 
-// Sequences that start at `bounds`. They are padded with tokens of zeros, which keep the state.
-static Node *recur_ragged(Lowering *l, Recurrence *r, Node *bounds) {
+// Sequences are padded with tokens of zeros, which keep the state. `out_places` says where each
+// token is among the padded ones.
+static Node *batch_raggedly(Lowering *l, GatedDelta *r, Node *bounds, Node **out_places) {
   Graph *g = l->g;
-  Sym *zero = sym_int(g, 0), *one = sym_int(g, 1), *tokens = ir_dim(g, r->value, 0);
-  Sym *batch = sym_plus(g, ir_dim(g, bounds, 0), -1);
-  bounds = ir_cast(g, bounds, I64);
-  Node *before = ir_pad(g, bounds, 0, one, zero, NULL);
-  Node *steps = ir_sub(g, ir_pad(g, bounds, 0, zero, one, ir_sym(g, I64, tokens)), before);
-  Node *place = ir_iota(g, I64, ir_dim(g, steps, 0));
-  Node *is_inner = ir_binary(g, OP_AND, ir_cast(g, place, BOOL),
-                             ir_binary(g, OP_LE, place, ir_sym(g, I64, batch)));
-  Node *ok = ir_select(g, is_inner, ir_binary(g, OP_LE, ir_int(g, I64, 0), steps),
-                       ir_with(g, OP_EQ, steps, 0));
-  Node *faults = ir_reduce(g, OP_ADD, ir_cast(g, ir_unary(g, OP_NOT, ok), I64), axis_bit(0));
-  Syms read = read_syms(l, ir_concat2(g, faults, ir_reduce(g, OP_MAX, steps, axis_bit(0)), 0));
-  if (!guard_is(g, read.items[0], 0))
-    ir_fail(g, "cu_seqlens does not rise from 0 to the number of tokens, %" PRId64, tokens->value);
-  Sym *longest = read.items[1];
-  Node *starts = ir_slice(g, bounds, 0, zero, batch, 1),
-       *ends = ir_slice(g, bounds, 0, one, batch, 1);
-  Node *rows = ir_add(g, ir_unsqueeze(g, starts, 1), ir_iota(g, I64, longest));
-  rows = ir_select(g, ir_binary(g, OP_LT, rows, ir_unsqueeze(g, ends, 1)), rows,
-                   ir_sym(g, I64, tokens));
-  Node **parts[] = {&r->query, &r->key, &r->value, &r->decay, &r->beta};
-  for (int i = 0; i < COUNT_OF(parts); i++) {
-    if (!*parts[i]) continue;
-    if (!guard_equal(g, ir_dim(g, *parts[i], 0), tokens))
+  Sym *tokens = ir_dim(g, r->value, 0), *one = sym_int(g, 1);
+  Ragged ragged = ragged_of_bounds(g, bounds, tokens);
+  Sym *longest = sym_max(g, read_sym(l, ir_reduce(g, OP_MAX, ragged.counts, axis_bit(0))), one);
+  Node *offset = ir_iota(g, I64, longest);
+  Node *rows =
+      ir_select(g, ir_binary(g, OP_LT, offset, ir_unsqueeze(g, ragged.counts, 1)),
+                ir_add(g, ir_unsqueeze(g, ragged.starts, 1), offset), ir_sym(g, I64, tokens));
+  for (int i = 0; i < TOKEN_PARTS; i++) {
+    Node **x = token_part(r, i);
+    if (*x && !guard_equal(g, ir_dim(g, *x, 0), tokens))
       ir_fail(g, "the inputs differ in their number of tokens");
-    *parts[i] = ir_gather(g, ir_pad(g, *parts[i], 0, zero, one, NULL), rows, 0);
+    if (*x) *x = ir_gather(g, ir_pad(g, *x, 0, sym_int(g, 0), one, NULL), rows, 0);
   }
-  // Each token lies further on by the padding of all sequences that end before it.
-  Node *token = ir_iota_along(g, I64, tokens, 0, 2);
-  Node *padding =
-      ir_select(g, ir_binary(g, OP_LE, ends, token),
-                ir_sub(g, ir_sym(g, I64, longest), ir_sub(g, ends, starts)), ir_int(g, I64, 0));
-  Node *places = ir_add(g, token, ir_reduce(g, OP_ADD, padding, axis_bit(1)));
-  return ir_gather(g, ir_flatten(g, recur(g, r), 0, 2), ir_flatten(g, places, 0, 2), 0);
+  *out_places = ir_add(g, ir_mul(g, ragged.sequence, ir_sym(g, I64, longest)),
+                       clamp_below(g, ragged.offset, longest));
+  return ragged.counts;
+}
+
+// For each sequence, the gates, then the keys, then the updates of its first tokens.
+static Node *capture(Lowering *l, const GatedDelta *r, Node *updates, Node *counts,
+                     int64_t capacity) {
+  Graph *g = l->g;
+  Node *is_taken = captured_slots(l, 9, counts, capacity);
+  if (has_input(l, 10)) {
+    Node *is_active = ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL);
+    is_taken = ir_binary(g, OP_AND, is_taken, is_active);
+  }
+  Shape by_head = updates->shape;
+  by_head.dim[3] = sym_int(g, 1);
+  Node *gates = r->decay ? ir_unary(g, OP_EXP, r->decay) : ir_full(g, F32, by_head, 1);
+  Node *parts[] = {gates, ir_cast(g, r->key, F32), updates};
+  for (int i = 0; i < COUNT_OF(parts); i++) {
+    Sym *missing = sym_sub(g, sym_int(g, capacity), by_head.dim[1]);
+    Node *first = ir_pad(g, parts[i], 1, sym_int(g, 0), missing, NULL);
+    parts[i] = ir_flatten(g, zero_unless(g, is_taken, first), 1, 4);
+  }
+  return ir_concat(g, parts, COUNT_OF(parts), 1);
 }
 
 static void lower_gated_delta_net(Lowering *l) {
@@ -220,33 +206,36 @@ static void lower_gated_delta_net(Lowering *l) {
   bool squashes = attr_choice(l, "beta_activation", betas),
        normalizes = attr_int(l, "qk_l2_norm", 0);
   double lower_bound = attr_float(l, "gate_lower_bound", -5);
-  Recurrence r = {.scale = attr_float(l, "scale", 0)};
-  if (attr_int(l, "state_update_capacity", 0) || has_input(l, 9) || has_output(l, 2))
-    decline(l, "capturing state updates is not implemented");
+  GatedDelta r = {.scale = attr_float(l, "scale", 0)};
+  int64_t capacity = kept_tokens(l, "state_update_capacity");
   claim(l);
   Graph *g = l->g;
   Shape tokens = take_tokens(l, &r);
   if (normalizes) r.query = unit_length(g, r.query), r.key = unit_length(g, r.key);
   Shape by_head = SHAPE(ir_dim(g, r.value, 0), ir_dim(g, r.value, 1), sym_int(g, 1));
   if (is_delta(rule)) {
-    r.beta = has_input(l, 5) ? ir_reshape(g, input(l, 5), by_head) : ir_full(g, F32, by_head, 1);
+    r.beta = has_input(l, 5) ? ir_reshape(g, ir_widen(g, input(l, 5)), by_head)
+                             : ir_full(g, F32, by_head, 1);
     if (squashes && has_input(l, 5)) r.beta = ir_unary(g, OP_SIGMOID, r.beta);
   }
   if (is_gated(rule)) {
     if (ir_rank(input(l, 4)) > tokens.rank + 1) by_head.dim[2] = ir_dim(g, r.key, 2);
-    r.decay = activate_decay(l, ir_reshape(g, input(l, 4), by_head), gate, lower_bound);
+    r.decay =
+        activate_decay(l, ir_reshape(g, ir_widen(g, input(l, 4)), by_head), gate, lower_bound);
   }
   if (has_input(l, 6))
     r.state = ir_move_axis(g, require_rank(g, input(l, 6), 4, "initial_state"), 2, 3);
   Sym *batch = tokens.rank == 2 ? tokens.dim[0] : r.state ? ir_dim(g, r.state, 0) : sym_int(g, 1);
-  Node *y = has_input(l, 3) ? recur_ragged(l, &r, require_rank(g, input(l, 3), 1, "cu_seqlens"))
-                            : recur_evenly(g, &r, batch);
+  Node *results[DELTA_RESULTS], *places = NULL;
+  Node *counts =
+      has_input(l, 3) ? batch_raggedly(l, &r, input(l, 3), &places) : batch_evenly(g, &r, batch);
+  recur(g, r, results);
+  Node *y = ir_flatten(g, results[DELTA_OUTPUT], 0, 2);
   shape_extend(g, &tokens, &y->shape, 1, 3);
-  output_as_declared(l, 0, ir_reshape(g, y, tokens));
-  output_as_declared(l, 1, ir_move_axis(g, r.state, 2, 3));
+  output_as_declared(l, 0, ir_reshape(g, places ? ir_gather(g, y, places, 0) : y, tokens));
+  output_as_declared(l, 1, ir_move_axis(g, results[DELTA_STATE], 2, 3));
+  if (has_output(l, 2)) output(l, 2, capture(l, &r, results[DELTA_UPDATES], counts, capacity));
 }
-
-// ---- The operators around the recurrence
 
 static void lower_linear_attention_gate(Lowering *l) {
   claim(l);
@@ -258,50 +247,9 @@ static void lower_linear_attention_gate(Lowering *l) {
   if (has_output(l, 1)) output_as_declared(l, 1, ir_unary(g, OP_SIGMOID, ir_widen(g, input(l, 3))));
 }
 
-static void lower_causal_conv(Lowering *l) {
-  static const char *const activations[] = {"none", "silu", "swish", NULL};
-  static const char *const unused[] = {"state_window", "state_update_capacity", "state_length",
-                                       "input_channels", "input_channel_offset"};
-  bool activates = attr_choice(l, "activation", activations);
-  bool channels_last = attr_int(l, "channels_last", 0);
-  int64_t dilation = attr_int(l, "dilation", 1),
-          state_layout = attr_int(l, "state_channels_last", -1);
-  for (int i = 0; i < COUNT_OF(unused); i++)
-    if (attr_int(l, unused[i], 0)) decline(l, "%s is not implemented", unused[i]);
-  if (attr_int(l, "ndim", 1) != 1) decline(l, "more than one spatial axis is not implemented");
-  if (has_output(l, 2) || (state_layout != -1 && state_layout != channels_last))
-    decline(l, "state_update, and a state in another layout than the input's, are not implemented");
-  if (dilation < 1 || dilation > MAX_DIMENSION) decline(l, "dilation is %" PRId64, dilation);
-  claim(l);
-  Graph *g = l->g;
-  Node *x = input(l, 0), *weight = require_rank(g, input(l, 1), 3, "the weight");
-  int time = channels_last ? 1 : 2;
-  Sym *length = ir_dim(g, x, time), *taps = ir_dim(g, weight, 2);
-  Shape state = x->shape;
-  state.dim[time] = sym_times(g, sym_plus(g, taps, -1), dilation);
-  if (has_input(l, 3) && !shape_guard_equal(g, &input(l, 3)->shape, &state))
-    ir_fail(g, "past_state has shape %s in place of %s", shape_text(g, &input(l, 3)->shape),
-            shape_text(g, &state));
-  Node *all =
-      ir_concat2(g, has_input(l, 3) ? input(l, 3) : ir_full(g, x->dtype, state, 0), x, time);
-  output(l, 1, ir_slice(g, all, time, length, state.dim[time], 1));
-  all = channels_last ? ir_flatten(g, all, 2, ir_rank(all))
-                      : ir_move_axis(g, require_rank(g, all, 3, "the input"), 1, 2);
-  Sym *channels = ir_dim(g, all, 2);
-  Node *windows =
-      ir_windows(g, ir_widen(g, all), 1, length, taps, sym_int(g, 1), sym_int(g, dilation));
-  weight = ir_move_axis(g, ir_reshape(g, ir_widen(g, weight), SHAPE(channels, taps)), 0, 1);
-  Node *y = ir_flatten(g, ir_reduce(g, OP_ADD, ir_mul(g, windows, weight), axis_bit(2)), 1, 3);
-  if (has_input(l, 2)) y = ir_add(g, y, ir_reshape(g, ir_widen(g, input(l, 2)), SHAPE(channels)));
-  if (activates) y = activation_swish(g, y, 1);
-  output_as_declared(l, 0, ir_reshape(g, ir_move_axis(g, y, 1, time), x->shape));
-}
-
 const OnnxOp linear_attention_ops[] = {
     {"", "LinearAttention", 27, OPSET_REVIEWED, 6, lower_linear_attention},
-    {"", "CausalConvWithState", 27, OPSET_REVIEWED, 4, lower_causal_conv},
     {MICROSOFT, "LinearAttention", 1, 1, 6, lower_linear_attention},
-    {MICROSOFT, "CausalConvWithState", 1, 1, 4, lower_causal_conv},
     {MICROSOFT, "GatedDeltaNet", 1, 1, 11, lower_gated_delta_net},
     {MICROSOFT, "LinearAttentionGate", 1, 1, 4, lower_linear_attention_gate},
     {0},
