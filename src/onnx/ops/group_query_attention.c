@@ -1,8 +1,9 @@
 // GroupQueryAttention. The length of each batch entry stays on the device; only the longest total,
 // which sizes the new cache, is read on the host.
 #include <inttypes.h>
+#include <math.h>
 
-#include "onnx/attending.h"
+#include "onnx/decoding.h"
 #include "onnx/ragged.h"
 #include "onnx/registry.h"
 
@@ -29,61 +30,34 @@ enum {
 
 typedef struct {
   Attending a;
-  int64_t heads, key_heads, window;
-  bool causal, rotary, interleaved, smooth;
-  double query_epsilon, key_epsilon;
+  DecoderHeads heads;
+  bool causal, smooth, slides;
+  int64_t shown_scores;
   Sym *total;
+  Sym *capacity;   // of the new cache
   bool is_prompt;  // nothing is cached yet, and shorter entries are padded on the right
   // int64 [batch, 1]: each entry's length with its new tokens, and its first query's position.
   Node *lengths, *first;
 } Decoder;
 
 static Decoder decoder_attributes(Lowering *l) {
-  static const char *const unquantized[] = {"NONE", NULL};
-  double epsilon = attr_float(l, "qk_norm_epsilon", 1e-6);
   Decoder d = {.a = {.scale = attr_float(l, "scale", 0),
                      .softcap = attr_float(l, "softcap", 0),
                      .zero_rows = ZERO_MASKED_ROWS},
-               .heads = attr_int(l, "num_heads", 0),
-               .key_heads = attr_int(l, "kv_num_heads", 0),
-               .window = attr_int(l, "local_window_size", -1),
+               .heads = decoder_heads(l, KEY_SCALE),
                .causal = attr_int(l, "causal", 1),
-               .rotary = attr_int(l, "do_rotary", 0),
-               .interleaved = attr_int(l, "rotary_interleaved", 0),
                .smooth = attr_int(l, "smooth_softmax", -1) == 1,
-               .query_epsilon = attr_float(l, "q_norm_epsilon", epsilon),
-               .key_epsilon = attr_float(l, "k_norm_epsilon", epsilon)};
-  attr_choice(l, "k_quant_type", unquantized);
-  attr_choice(l, "v_quant_type", unquantized);
-  if (attr_int(l, "kv_cache_bit_width", 0) || has_input(l, KEY_SCALE) || has_input(l, VALUE_SCALE))
-    decline(l, "a quantized cache is not implemented");
-  if (attr_int(l, "sliding_window_cache", 0)) decline(l, "sliding_window_cache is not implemented");
-  if (attr_int(l, "qk_output", 0) || has_output(l, 3)) decline(l, "qk_output is not implemented");
-  if (d.window == 0 || (!d.causal && d.window > 0))
-    decline(l, "local_window_size is %" PRId64 " and causal is %d", d.window, d.causal);
-  if (min64(d.heads, d.key_heads) < 1 || max64(d.heads, d.key_heads) > MAX_DIMENSION)
-    decline(l, "it has %" PRId64 " heads and %" PRId64 " key heads", d.heads, d.key_heads);
+               .slides = attr_int(l, "sliding_window_cache", 0),
+               .shown_scores = attr_int(l, "qk_output", 0)};
+  int64_t bits = attr_int(l, "kv_cache_bit_width", 0), window = d.heads.window;
+  if ((bits == 4) != (d.heads.keys.dtype == U8) || (bits == 4) != (d.heads.values.dtype == U8))
+    decline(l, "kv_cache_bit_width is %" PRId64 ", but a cache is uint8 just if that is 4", bits);
+  if (window > 0 ? !d.causal : d.slides)
+    decline(l, "local_window_size is %" PRId64 ", causal %d and sliding_window_cache %d", window,
+            d.causal, d.slides);
+  if (has_output(l, 3) && (d.slides || d.shown_scores < 1 || d.shown_scores > 2))
+    decline(l, "output_qk needs a qk_output of 1 or 2, and a cache that does not slide");
   return d;
-}
-
-static void take_heads(Lowering *l, Decoder *d) {
-  Graph *g = l->g;
-  Attending *a = &d->a;
-  Node *query = require_rank(g, input(l, QUERY), 3, "the query");
-  if (has_input(l, KEY)) {
-    a->query = split_heads(g, query, d->heads);
-    a->key = split_heads(g, require_rank(g, input(l, KEY), 3, "the key"), d->key_heads);
-    a->value = split_heads(g, require_rank(g, input(l, VALUE), 3, "the value"), d->key_heads);
-  } else {
-    Node *packed = split_heads(g, query, d->heads + 2 * d->key_heads);
-    a->query = ir_part(g, packed, 2, 0, d->heads);
-    a->key = ir_part(g, packed, 2, d->heads, d->key_heads);
-    a->value = ir_part(g, packed, 2, d->heads + d->key_heads, d->key_heads);
-  }
-  if (has_input(l, QUERY_NORM))
-    a->query = ir_norm(g, a->query, input(l, QUERY_NORM), NULL, d->query_epsilon, false);
-  if (has_input(l, KEY_NORM))
-    a->key = ir_norm(g, a->key, input(l, KEY_NORM), NULL, d->key_epsilon, false);
 }
 
 static Node *batch_column(Lowering *l, int index) {
@@ -104,10 +78,16 @@ static void locate_tokens(Lowering *l, Decoder *d) {
                     ? check_count(g, batch_column(l, QUERY_LENGTHS), queries,
                                   "query_seqlens is negative or above the number of new tokens")
                     : ir_sym(g, I64, queries);
-  Sym *capacity = has_input(l, PAST_KEY) ? ir_dim(g, input(l, PAST_KEY), 2) : sym_int(g, 0);
+  Sym *held = has_input(l, PAST_KEY)
+                  ? ir_dim(g, require_rank(g, input(l, PAST_KEY), 4, "the past"), 2)
+                  : sym_int(g, 0);
+  if (d->slides && guard_less(g, held, sym_int(g, d->heads.window)))
+    ir_fail(g, "a cache of %" PRId64 " rows cannot hold the window", held->value);
+  d->capacity = d->slides || !guard_less(g, held, d->total) ? held : d->total;
+  Sym *most = d->slides ? d->total : sym_min(g, held, sym_sub(g, d->capacity, queries));
   d->first = d->is_prompt
-                 ? ir_full(g, I64, SHAPE(sym_int(g, 1), sym_int(g, 1)), 0)
-                 : check_count(g, ir_sub(g, d->lengths, added), capacity,
+                 ? ir_full(g, I64, d->lengths->shape, 0)
+                 : check_count(g, ir_sub(g, d->lengths, added), most,
                                "the past length that seqlens_k implies is not in the cache");
 }
 
@@ -126,40 +106,122 @@ static void rotate(Lowering *l, Decoder *d) {
       ir_select(g, is_real, positions, clamp_below(g, positions, ir_dim(g, input(l, COSINES), 0)));
   Node *cosines = rotary_rows(g, input(l, COSINES), positions);
   Node *sines = rotary_rows(g, input(l, SINES), positions);
-  d->a.query = rotate_heads(g, d->a.query, cosines, sines, d->interleaved);
+  d->a.query = rotate_heads(g, d->a.query, cosines, sines, d->heads.interleaved);
   if (!shape_is_empty(&d->a.key->shape))
-    d->a.key = rotate_heads(g, d->a.key, cosines, sines, d->interleaved);
+    d->a.key = rotate_heads(g, d->a.key, cosines, sines, d->heads.interleaved);
 }
 
-// The new cache: each entry's past, its new rows, then zeros. `*heads` becomes its filled part.
-static Node *update_cache(Graph *g, const Decoder *d, Node **heads, Node *past) {
-  Node *added = swap_heads(g, *heads);
-  Sym *zero = sym_int(g, 0), *count = ir_dim(g, added, 2);
-  Sym *held = past ? ir_dim(g, require_rank(g, past, 4, "the past"), 2) : zero;
-  Shape shape = added->shape;
-  shape.dim[2] = sym_max(g, held, d->total);
-  bool appends = !guard_is(g, count, 0);
-  if (appends && !guard_equal(g, count, ir_dim(g, d->a.query, 1)))
+// The past at input `index`, which must fit the `added` rows, in the layout of caches.
+static Node *past_input(Lowering *l, const Decoder *d, int index, const Node *added) {
+  Graph *g = l->g;
+  Sym *const *dim = added->shape.dim;
+  Sym *count = dim[1], *queries = ir_dim(g, d->a.query, 1);
+  if (!guard_equal(g, count, queries) && (d->slides || !guard_is(g, count, 0)))
     ir_fail(g, "there are %" PRId64 " new keys or values for %" PRId64 " queries", count->value,
-            ir_dim(g, d->a.query, 1)->value);
-  if (d->is_prompt && appends)
-    return ir_pad(g, added, 2, zero, sym_sub(g, shape.dim[2], count), NULL);
-  Node *present = ir_float(g, added->dtype, 0);
-  Node *row = ir_sub(g, ir_iota(g, I64, shape.dim[2]), appends ? d->first : d->lengths);
-  Node *row_of_head = ir_unsqueeze(g, ir_unsqueeze(g, row, 1), 3);
-  if (appends) {
-    Node *clamped = clamp_below(g, row, count);
-    Node *starts = ir_mul(g, ir_iota_along(g, I64, shape.dim[0], 0, 2), ir_sym(g, I64, count));
-    Node *moved = ir_gather(g, ir_flatten(g, *heads, 0, 2), ir_add(g, starts, clamped), 0);
-    present = ir_select(g, ir_binary(g, OP_LT, row_of_head, ir_sym(g, I64, count)),
-                        swap_heads(g, moved), present);
+            queries->value);
+  Sym *held = has_input(l, PAST_KEY) ? ir_dim(g, input(l, PAST_KEY), 2) : sym_int(g, 0);
+  Shape shape = SHAPE(ir_dim(g, d->a.query, 0), dim[2], held, dim[3]);
+  Node *past = has_input(l, PAST_KEY) ? input(l, index) : ir_full(g, added->dtype, shape, 0);
+  if (!shape_guard_equal(g, &past->shape, &shape) || !guard_equal(g, dim[0], shape.dim[0]))
+    ir_fail(g, "a past of shape %s does not fit new rows of shape %s", shape_text(g, &past->shape),
+            shape_text(g, &added->shape));
+  return past;
+}
+
+static Node *rows_below(Graph *g, Node *rows, Node *limits) {
+  return zero_unless(g, ir_binary(g, OP_LT, ir_iota(g, I64, ir_dim(g, rows, 1)), limits), rows);
+}
+
+// A cache with room changes in its new rows alone, so it can be updated in place. One that grows
+// has zeros after each entry's rows.
+static Node *append(Graph *g, const Decoder *d, Node *past, Node *added) {
+  Sym *zero = sym_int(g, 0), *held = ir_dim(g, past, 2), *count = ir_dim(g, added, 1);
+  if (!sym_same(held, d->capacity)) {
+    past =
+        swap_heads(g, rows_below(g, swap_heads(g, past), sym_is(count, 0) ? d->lengths : d->first));
+    past = ir_pad(g, past, 2, zero, sym_sub(g, d->capacity, held), NULL);
   }
-  if (past)
-    present = ir_select(g, ir_with(g, OP_LT, row_of_head, 0),
-                        ir_pad(g, past, 2, zero, sym_sub(g, shape.dim[2], held), NULL), present);
-  present = ir_broadcast(g, present, shape);
-  *heads = swap_heads(g, ir_slice(g, present, 2, zero, d->total, 1));
-  return present;
+  Sym *const *dim = past->shape.dim;
+  Node *starts = ir_mul(g, ir_iota(g, I64, sym_mul(g, dim[0], dim[1])), ir_sym(g, I64, dim[2]));
+  starts = ir_add(g, ir_reshape(g, starts, SHAPE(dim[0], dim[1])), d->first);
+  Node *rows = ir_add(g, ir_unsqueeze(g, starts, 2), ir_iota(g, I64, count));
+  Node *flat = ir_scatter(g, SCATTER_REPLACE, ir_flatten(g, past, 0, 3), ir_flatten(g, rows, 0, 3),
+                          ir_flatten(g, swap_heads(g, added), 0, 3));
+  return ir_reshape(g, flat, past->shape);
+}
+
+// Outputs the new cache, and gives the rows that the queries may see. Those past an entry's length
+// may hold anything, and become zeros.
+static Node *update_cache(Lowering *l, const Decoder *d, int index, CacheFormat format,
+                          Node *rows) {
+  Graph *g = l->g;
+  Node *added = cache_encode(l, format, rows);
+  Node *present = append(g, d, past_input(l, d, index, added), added);
+  output(l, index - PAST_KEY + 1, present);
+  if (d->is_prompt && !format.scale_input && !shape_is_empty(&rows->shape)) return rows;
+  Node *filled = swap_heads(g, ir_slice(g, present, 2, sym_int(g, 0), d->total, 1));
+  return rows_below(g, cache_decode(l, format, filled, ir_dim(g, rows, 3)), d->lengths);
+}
+
+static void attend_to_whole_cache(Lowering *l, Decoder *d) {
+  Graph *g = l->g;
+  Attending *a = &d->a;
+  a->key = update_cache(l, d, PAST_KEY, d->heads.keys, a->key);
+  a->value = update_cache(l, d, PAST_VALUE, d->heads.values, a->value);
+  if (d->causal && d->is_prompt) a->causal_offset = sym_int(g, 0);
+  if (!d->causal) attending_restrict(g, a, keys_below(g, d->total, d->lengths));
+  attending_window(g, a, d->first, d->heads.window > 0 ? d->heads.window - 1 : -1,
+                   d->causal && !d->is_prompt ? 0 : -1);
+  if (has_input(l, BIAS))
+    attending_add_bias(g, a, ir_slice(g, input(l, BIAS), -1, sym_int(g, 0), d->total, 1));
+}
+
+// ---- A cache that slides holds the latest positions from its row 0, and drops several at a time.
+
+// The position in row 0 once an entry has `length` tokens.
+static Node *oldest_position(Graph *g, const Decoder *d, Node *length) {
+  Node *step = ir_sym(g, I64, sym_plus(g, d->capacity, 1 - d->heads.window));
+  Node *surplus = ir_with(g, OP_MAX, ir_sub(g, length, ir_int(g, I64, d->heads.window)), 0);
+  return ir_mul(g, ir_div(g, surplus, step), step);
+}
+
+// As update_cache. The rows that it gives start at the oldest position of the past.
+static Node *slide_cache(Lowering *l, const Decoder *d, int index, CacheFormat format, Node *rows) {
+  Graph *g = l->g;
+  Node *added = cache_encode(l, format, rows);
+  Node *all = ir_concat2(g, swap_heads(g, past_input(l, d, index, added)), added, 1);
+  Node *before = oldest_position(g, d, d->first), *after = oldest_position(g, d, d->lengths);
+  Node *held = ir_sub(g, d->first, before), *row = ir_iota(g, I64, ir_dim(g, all, 1));
+  Node *in_added = ir_add(g, ir_sub(g, row, held), ir_sym(g, I64, d->capacity));
+  all = rows_of_entries(g, all, ir_select(g, ir_binary(g, OP_LT, row, held), row, in_added));
+  Node *kept = ir_add(g, ir_sub(g, after, before), ir_iota(g, I64, d->capacity));
+  kept = rows_below(g, rows_of_entries(g, all, kept), ir_sub(g, d->lengths, after));
+  output(l, index - PAST_KEY + 1, swap_heads(g, kept));
+  return rows_below(g, cache_decode(l, format, all, ir_dim(g, rows, 3)),
+                    ir_sub(g, d->lengths, before));
+}
+
+static void attend_to_sliding_cache(Lowering *l, Decoder *d) {
+  Graph *g = l->g;
+  Attending *a = &d->a;
+  a->key = slide_cache(l, d, PAST_KEY, d->heads.keys, a->key);
+  a->value = slide_cache(l, d, PAST_VALUE, d->heads.values, a->value);
+  Node *oldest = oldest_position(g, d, d->first), *bias = optional_input(l, BIAS);
+  attending_window(g, a, ir_sub(g, d->first, oldest), d->heads.window - 1, 0);
+  if (!bias) return;
+  Shape shape = require_rank(g, bias, 4, "attention_bias")->shape;
+  shape.dim[0] = ir_dim(g, oldest, 0);
+  bias = ir_slice(g, ir_broadcast(g, bias, shape), 3, sym_int(g, 0), d->total, 1);
+  Node *positions = ir_add(g, oldest, ir_iota(g, I64, ir_dim(g, a->key, 1)));
+  bias = rows_of_entries(g, ir_move_axis(g, bias, 3, 1), positions);
+  attending_add_bias(g, a, ir_move_axis(g, bias, 1, 3));
+}
+
+// The scores of keys that a query does not see are zeros.
+static Node *shown_scores(Graph *g, const Decoder *d) {
+  Node *masked = d->a.out_scores[SCORES_MASKED];
+  if (d->shown_scores == 2) return d->a.out_scores[SCORES_WEIGHTS];
+  return zero_unless(g, ir_unary(g, OP_NOT, ir_with(g, OP_EQ, masked, -INFINITY)), masked);
 }
 
 static void lower_group_query_attention(Lowering *l) {
@@ -168,23 +230,20 @@ static void lower_group_query_attention(Lowering *l) {
   Graph *g = l->g;
   Attending *a = &d.a;
   d.total = read_sym(l, input(l, TOTAL_LENGTH));
-  take_heads(l, &d);
+  take_heads(l, &d.heads, 3, QUERY_NORM, true, a);
   locate_tokens(l, &d);
-  if (d.rotary) rotate(l, &d);
-  output(l, 1, update_cache(g, &d, &a->key, optional_input(l, PAST_KEY)));
-  output(l, 2, update_cache(g, &d, &a->value, optional_input(l, PAST_VALUE)));
-  if (d.causal && d.is_prompt) a->causal_offset = sym_int(g, 0);
-  if (!d.causal) attending_restrict(g, a, keys_below(g, d.total, d.lengths));
-  attending_window(g, a, d.first, d.window > 0 ? d.window - 1 : -1,
-                   d.causal && !d.is_prompt ? 0 : -1);
-  if (has_input(l, BIAS))
-    attending_add_bias(g, a, ir_slice(g, input(l, BIAS), -1, sym_int(g, 0), d.total, 1));
+  if (d.heads.rotary) rotate(l, &d);
+  (d.slides ? attend_to_sliding_cache : attend_to_whole_cache)(l, &d);
   a->sinks = optional_input(l, SINKS);
-  if (!a->sinks && d.smooth) a->sinks = ir_full(g, F32, SHAPE(sym_int(g, d.heads)), 0);
+  if (!a->sinks && d.smooth) a->sinks = ir_full(g, F32, SHAPE(sym_int(g, d.heads.heads)), 0);
+  Node *scores[SCORE_STAGES];
+  if (has_output(l, 3)) a->out_scores = scores;
   output(l, 0, merge_heads(g, attend(g, *a)));
+  if (has_output(l, 3)) output(l, 3, shown_scores(g, &d));
 }
 
 const OnnxOp group_query_attention_ops[] = {
-    {MICROSOFT, "GroupQueryAttention", 1, 1, INPUT_COUNT, lower_group_query_attention},
+    {MICROSOFT, "GroupQueryAttention", 1, 1, INPUT_COUNT, lower_group_query_attention,
+     .flags = TAKES_STORAGE},
     {0},
 };
