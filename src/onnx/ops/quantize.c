@@ -123,6 +123,38 @@ static void lower_matmul_n_bits(Lowering *l) {
   }
 }
 
+// `x` times `weight` [n, k], whose blocks along k have `scales`, plus the input number `bias`.
+static void output_scaled_product(Lowering *l, Node *x, Node *weight, Node *scales, int64_t block,
+                                  int bias) {
+  Graph *g = l->g;
+  weight = dequantize(g, (Quantized){weight, per_block(g, scales, weight->shape, 1, block)});
+  output(l, 0, ir_linear(g, x, ir_cast(g, weight, x->dtype), optional_input(l, bias)));
+}
+
+static void lower_matmul_float8(Lowering *l) {
+  int64_t block = attr_int(l, "block_size", 128);
+  claim(l);
+  Graph *g = l->g;
+  Node *x = input(l, 0), *scale = per_tensor(g, optional_input(l, 3));
+  if (scale) {
+    Node *steps = ir_div(g, ir_widen(g, x), scale);
+    steps = storage_decode(g, storage_encode(g, steps, F8E4M3FN, (Encoding){.saturate = true}),
+                           F8E4M3FN);
+    x = ir_cast(g, ir_mul(g, steps, scale), x->dtype);
+  }
+  output_scaled_product(l, x, decoded_input(l, 1), input(l, 2), block, 4);
+}
+
+// Input 4, a scale for the activations, is for kernels that quantize those too.
+static void lower_matmul_float4(Lowering *l) {
+  int64_t block = attr_int(l, "block_size", 16);
+  claim(l);
+  Graph *g = l->g;
+  Node *codes = ir_unpack(g, input(l, 1), 4, U8, sym_times(g, ir_dim(g, input(l, 1), -1), 2));
+  Node *scales = ir_mul(g, storage_decode(g, input(l, 2), F8E4M3FN), per_tensor(g, input(l, 3)));
+  output_scaled_product(l, input(l, 0), storage_decode(g, codes, F4E2M1), scales, block, 5);
+}
+
 typedef struct {
   Shape shape;  // of the table, in elements
   int gather_axis, block_axis;
@@ -185,6 +217,9 @@ const OnnxOp quantize_ops[] = {
     {MICROSOFT, "QuantizeLinear", 1, 1, 3, lower_quantize_linear, .flags = TAKES_STORAGE},
     {MICROSOFT, "DequantizeLinear", 1, 1, 3, lower_dequantize_linear, .flags = TAKES_STORAGE},
     {MICROSOFT, "MatMulNBits", 1, 1, 6, lower_matmul_n_bits},
+    {MICROSOFT, "MatMulBlockQuantizedFp8Weight", 1, 1, 5, lower_matmul_float8,
+     .flags = TAKES_STORAGE},
+    {MICROSOFT, "MatMulBlockQuantizedFp4Weight", 1, 1, 6, lower_matmul_float4},
     {MICROSOFT, "GatherBlockQuantized", 1, 1, 4, lower_gather_block_quantized,
      .flags = TAKES_STORAGE},
     {0},
