@@ -91,6 +91,11 @@ typedef union Attrs {
     int64_t result;
   } pick;
   struct {
+    const char *name;
+    int64_t call, settings[2];
+    double number;
+  } native;
+  struct {
     double epsilon;
     int64_t centered, scaled, shifted;
   } norm;

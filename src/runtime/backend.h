@@ -36,6 +36,8 @@ typedef struct BackendMethods {
   bool stages_host_memory;  // it has read all host arguments before it writes a host result
   void (*destroy)(Backend *backend);
 
+  // Optional. It follows the fusions, and what it does to weights is hoisted.
+  void (*arrange)(const Backend *backend, Graph *g, Region *region);
   // Whether it has a kernel for a node that could also be decomposed. It may record guards.
   bool (*keeps)(const void *backend, Graph *g, Node *node);
   // Raises on the graph's arena. The executable refers to the graph, and only reads it afterwards.

@@ -149,6 +149,7 @@ static void compile(void *context) {
   region_verify(g, &plan->region);
   // A spelled-out norm needs float32 statistics to be right in half precision, fused or not.
   (backend->options.enable_compile ? pass_fuse : fuse_norms)(g, &plan->region);
+  if (backend->methods->arrange) backend->methods->arrange(backend, g, &plan->region);
   const char *dump_path = backend->options.dump_ir;
   Text dump = {.arena = g->arena};
   if (*dump_path) {
