@@ -280,7 +280,7 @@ static const char *emit_check(Emitter *e, const Node *node, const char *value, c
 
 // GELU is most of the work in many epilogues. Its division becomes a product, which erf does not
 // magnify, and between half-precision tensors a shorter erf serves.
-static const char *emit_erf(Emitter *e, const Node *node, Sym *index) {
+static const char *emit_erf(Emitter *e, const Node *node, Sym *index, bool plus_one) {
   const Kernel *k = e->k;
   Node *x = node->in[0];
   double divisor = 0;
@@ -292,11 +292,16 @@ static const char *emit_erf(Emitter *e, const Node *node, Sym *index) {
                 : emit(e, x, index);
   bool is_half = dtype_is_half(node->dtype) ||
                  (k->anchor && dtype_is_half(k->anchor->dtype) && dtype_is_half(k->root->dtype));
-  return FORMAT(e, "%s(%s)", is_half ? "short_erf" : "op_erf", value);
+  if (!plus_one) return FORMAT(e, "%s(%s)", is_half ? "short_erf" : "op_erf", value);
+  return FORMAT(e, "%s(%s)", is_half ? "short_erf_plus_one" : "1 + op_erf", value);
 }
 
 static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
-  if (node->op == OP_ERF && node->dtype != F64) return emit_erf(e, node, index);
+  if (node->op == OP_ERF && node->dtype != F64) return emit_erf(e, node, index, false);
+  for (int i = 0; node->op == OP_ADD && node->dtype != F64 && i < 2; i++)
+    if (node->in[i]->op == OP_ERF && !is_stored(e->k->s, node->in[i]) &&
+        ir_is_number(node->in[1 - i], 1))
+      return emit_erf(e, node->in[i], operand_index(e, node, node->in[i], index), true);
   const char *in[3] = {"", "", ""};
   Text operands = {.arena = e->g->arena};
   for (int i = 0; i < node->count; i++) {

@@ -203,14 +203,22 @@ COMPARE(eq, ==) COMPARE(lt, <) COMPARE(le, <=)
   return condition ? x : y;
 }
 
-// For half precision: within 1e-6 of erf, and within 3e-5 of its size. The polynomial is a fit to
-// log2(erfc(t)) / t.
-__forceinline__ float short_erf(float x) {
+// For half precision: within 1e-6 of erfc(|x|). The polynomial is a fit to log2(erfc(t)) / t.
+__forceinline__ float short_tail(float x) {
   const float t = fabsf(x);
   float rest =
       (((-0.0029960987f * t + 0.029797262f) * t - 0.14893694f) * t - 0.9183765f) * t - 1.6279082f;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(rest) : "f"(rest * t));
-  return t < 0x1p-7f ? 1.1283792f * x : copysignf(1 - rest, x);
+  return rest;
+}
+
+__forceinline__ float short_erf(float x) {
+  return fabsf(x) < 0x1p-7f ? 1.1283792f * x : copysignf(1 - short_tail(x), x);
+}
+
+__forceinline__ float short_erf_plus_one(float x) {
+  const float tail = short_tail(x);
+  return x < 0 ? tail : 2 - tail;
 }
 
 template <class T>
