@@ -1,10 +1,12 @@
 cmake_minimum_required(VERSION 3.24)
 file(STRINGS pyproject.toml VERSION_LINE REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" VERSION "${VERSION_LINE}")
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that MLX supports")
 project(onnxruntime_ep_mlx VERSION ${VERSION} LANGUAGES C CXX)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  message(FATAL_ERROR "This version builds on Linux only.")
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT (APPLE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64"))
+  message(FATAL_ERROR "This provider builds on Linux, and on macOS with an arm64 Python; "
+                      "this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
 
 option(WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
@@ -44,16 +46,24 @@ foreach(folder onnx cuda)
   file(CONFIGURE OUTPUT generated/${folder}/families.def CONTENT "${families}")
 endforeach()
 
-file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS src/*.c)
-add_library(onnxruntime_mlx_ep SHARED ${SOURCES} kernel_files.c)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS RELATIVE "${CMAKE_SOURCE_DIR}" src/*.c)
+if(APPLE)
+  list(FILTER SOURCES EXCLUDE REGEX "^src/cuda/|_cuda\\.c$")
+else()
+  list(FILTER SOURCES EXCLUDE REGEX "_metal\\.c$")
+  list(APPEND SOURCES kernel_files.c)
+endif()
+add_library(onnxruntime_mlx_ep SHARED ${SOURCES})
 target_include_directories(onnxruntime_mlx_ep PRIVATE src include "${CMAKE_BINARY_DIR}/generated")
 target_include_directories(onnxruntime_mlx_ep SYSTEM PRIVATE "${HEADERS_DIR}")
 target_compile_definitions(onnxruntime_mlx_ep PRIVATE _GNU_SOURCE PROJECT_VERSION="${PROJECT_VERSION}")
 # Attributes are read both as their operation's struct and as plain words.
 target_compile_options(onnxruntime_mlx_ep PRIVATE ${WARNINGS} -fno-strict-aliasing)
 target_link_libraries(onnxruntime_mlx_ep PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
-# Results and the MLX thread outlive the registration, so the library is never unloaded.
-target_link_options(onnxruntime_mlx_ep PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
+if(NOT APPLE)
+  # Results and the MLX thread outlive the registration, so the library is never unloaded.
+  target_link_options(onnxruntime_mlx_ep PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
+endif()
 install(TARGETS onnxruntime_mlx_ep LIBRARY DESTINATION ${PACKAGE})
 install(FILES include/onnxruntime_ep_mlx.h DESTINATION ${PACKAGE}/include)
 

@@ -1,8 +1,4 @@
-# The bridges to MLX, and the private copy of its CPU build.
-#
-# mlx-cpu and mlx-cuda-13 install to the same path and overwrite each other, so the package cannot
-# depend on the first. It carries a copy under another SONAME, which also lets Python's own MLX, of
-# any version, share the process.
+# The bridges to MLX: one library for each of its builds.
 
 function(locate_in_wheel variable distribution path)
   execute_process(
@@ -12,25 +8,11 @@ function(locate_in_wheel variable distribution path)
   set(${variable} "${found}" PARENT_SCOPE)
 endfunction()
 
-locate_in_wheel(MLX mlx-cpu mlx)
-locate_in_wheel(OPENBLAS scipy-openblas32 scipy_openblas32)
-get_filename_component(PYTHON_BIN "${Python_EXECUTABLE}" DIRECTORY)
-find_program(PATCHELF patchelf HINTS "${PYTHON_BIN}" REQUIRED NO_CACHE)
-
-function(private_copy variable source name)
-  set(copy "${CMAKE_BINARY_DIR}/private/${name}")
-  add_custom_command(
-    OUTPUT "${copy}" DEPENDS "${source}"
-    COMMAND "${CMAKE_COMMAND}" -E copy "${source}" "${copy}"
-    COMMAND "${PATCHELF}" --set-soname ${name} "${copy}")
-  install(FILES "${copy}" DESTINATION ${PACKAGE}/cpu/mlx/lib)
-  set(${variable} "${copy}" PARENT_SCOPE)
-endfunction()
-
-private_copy(PRIVATE_MLX "${MLX}/lib/libmlx.so" libmlx_ortep.so)
-private_copy(PRIVATE_BLAS "${OPENBLAS}/lib/libscipy_openblas.so" libopenblas_ortep.so)
-add_custom_target(private_libraries DEPENDS "${PRIVATE_MLX}" "${PRIVATE_BLAS}")
-install(DIRECTORY "${MLX}/../mlx_cpu.libs" DESTINATION ${PACKAGE}/cpu)
+if(APPLE)
+  locate_in_wheel(MLX mlx-metal mlx)
+else()
+  locate_in_wheel(MLX mlx-cpu mlx)
+endif()
 
 add_library(bridge_settings INTERFACE)
 target_include_directories(bridge_settings INTERFACE src)
@@ -38,21 +20,15 @@ target_include_directories(bridge_settings SYSTEM INTERFACE "${MLX}/include" "${
 # Without NDEBUG, MLX's classes have other layouts than in its wheels.
 target_compile_definitions(bridge_settings INTERFACE NDEBUG FMT_HEADER_ONLY)
 target_compile_options(bridge_settings INTERFACE -O1 ${WARNINGS})
-target_link_options(bridge_settings INTERFACE LINKER:-z,nodelete LINKER:--disable-new-dtags)
 
-add_library(bridge OBJECT src/mlx/bridge.cpp src/mlx/ops.cpp)
+add_library(bridge OBJECT src/mlx/bridge.cpp src/mlx/native_calls.cpp src/mlx/ops.cpp)
 target_link_libraries(bridge PUBLIC bridge_settings)
 
-add_library(mlx_bridge_cpu MODULE src/mlx/platform_cpu.cpp)
-add_dependencies(mlx_bridge_cpu private_libraries)
-target_link_libraries(mlx_bridge_cpu PRIVATE bridge "${PRIVATE_MLX}" "${PRIVATE_BLAS}")
-target_link_options(mlx_bridge_cpu PRIVATE LINKER:-z,defs)
-set_target_properties(mlx_bridge_cpu PROPERTIES INSTALL_RPATH "$ORIGIN/cpu/mlx/lib")
-
-# Linked against the CPU build, which has the same name and headers; the CUDA symbols bind at load.
-add_library(mlx_bridge_cuda MODULE src/mlx/platform_cuda.cpp)
-target_compile_options(mlx_bridge_cuda PRIVATE -fno-access-control)
-target_link_libraries(mlx_bridge_cuda PRIVATE bridge "${MLX}/lib/libmlx.so")
-set_target_properties(mlx_bridge_cuda PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
-
-install(TARGETS mlx_bridge_cpu mlx_bridge_cuda LIBRARY DESTINATION ${PACKAGE})
+if(APPLE)
+  add_library(mlx_bridge_metal SHARED src/mlx/platform_metal.cpp)
+  target_link_libraries(mlx_bridge_metal PRIVATE bridge "${MLX}/lib/libmlx.dylib")
+  set_target_properties(mlx_bridge_metal PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
+  install(TARGETS mlx_bridge_metal LIBRARY DESTINATION ${PACKAGE})
+else()
+  include(cmake/LinuxBridges.cmake)
+endif()

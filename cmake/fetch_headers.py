@@ -70,7 +70,8 @@ async def fetch(gateway: Gateway, target: Path, spec: str, root: str, pattern: s
 async def main(target: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
         gateway = Gateway(cache_dir=Path(cache))
-        await asyncio.gather(*(fetch(gateway, target, *package) for package in PACKAGES))
+        wanted = PACKAGES[:1] if sys.platform == "darwin" else PACKAGES  # the rest are for CUDA
+        await asyncio.gather(*(fetch(gateway, target, *package) for package in wanted))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 // The bridge's table of functions.
 #include "mlx/bridge.hpp"
 
+#include <dlfcn.h>
+
+#include <atomic>
 #include <cstring>
 #include <map>
 
@@ -22,7 +25,7 @@ mx::Stream mlx_stream(int device) {
     return stand_in;
   }
   return mx::default_stream(device == MLX_CPU ? mx::Device(mx::Device::cpu)
-                                              : mx::Device(mx::Device::gpu, device));
+                                              : mx::Device(mx::Device::gpu, std::max(device, 0)));
 }
 
 mx::config::ScopedUpdate mlx_precision(bool tf32) {
@@ -35,7 +38,55 @@ mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype,
   return copy;
 }
 
+mx::array mlx_view_of(const mx::array &whole, size_t offset, const mx::Shape &shape,
+                      mx::Dtype dtype) {
+  mx::array view(mx::allocator::Data(mx::allocator::Buffer(nullptr), nullptr), shape, dtype);
+  view.copy_shared_buffer(whole, view.strides(), view.flags(), view.size(),
+                          static_cast<int64_t>(offset / dtype.size()));
+  return view;
+}
+
 namespace {
+
+// By address, downwards. The back end counts this memory itself.
+auto &allocations = *new std::map<char *, mx::array, std::greater<>>;
+std::atomic<size_t> allocated_bytes;
+
+const char *allocate(size_t bytes, void **out_data) {
+  return guarded([&] {
+    mx::array whole(mx::allocator::malloc(std::max<size_t>(bytes, 1)), {1}, mx::uint8);
+    allocations.emplace(whole.data<char>(), whole);
+    allocated_bytes += whole.buffer_size();
+    *out_data = whole.data<char>();
+  });
+}
+
+void deallocate(void *data) {
+  allocated_bytes -= allocations.extract(static_cast<char *>(data)).mapped().buffer_size();
+}
+
+mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
+  auto below = allocations.lower_bound(static_cast<char *>(data));
+  if (below == allocations.end()) return platform::wrap(data, shape, dtype, bytes);
+  size_t offset = static_cast<char *>(data) - below->first;
+  return offset < below->second.buffer_size() ? mlx_view_of(below->second, offset, shape, dtype)
+                                              : platform::wrap(data, shape, dtype, bytes);
+}
+
+// MLX has loaded its kernels from beside its library by then, or has thrown.
+const char *open_metal(MlxGpu *out_gpu) {
+  return guarded([&] {
+    static std::string path;
+    const auto &info = mx::device_info(mx::Device::gpu);
+    Dl_info library = {};
+    dladdr(mx::version(), &library);
+    path = library.dli_fname ? library.dli_fname : "";
+    path.resize(path.rfind('/') + 1);
+    path += "mlx.metallib";
+    *out_gpu = {std::get<std::string>(info.at("device_name")).c_str(), path.c_str(),
+                std::get<size_t>(info.at("max_recommended_working_set_size"))};
+  });
+}
 
 template <auto make>
 const char *array_from(auto *data, DType dtype, const MlxInts *shape, MlxArray **out_array) {
@@ -71,7 +122,8 @@ const char *start(size_t cache_limit) {
 }
 
 const char *apply(const MlxCall *call, MlxArray **out_array) {
-  return guarded([&] { *out_array = new MlxArray{mlx_apply(*call)}; });
+  return guarded(
+      [&] { *out_array = new MlxArray{mlx_apply(*call, values(call->in, call->count))}; });
 }
 
 const char *alias(MlxArray *array, MlxArray **out_array) {
@@ -110,7 +162,8 @@ const char *record(MlxArray *const *arrays, int count, int device, bool tf32, Ml
 MlxMemory memory() {
   MlxMemory memory = {};
   guarded([&] {
-    memory = {mx::get_active_memory(), mx::get_peak_memory(), mx::get_cache_memory()};
+    auto own = [ours = allocated_bytes.load()](size_t all) { return all - std::min(all, ours); };
+    memory = {own(mx::get_active_memory()), own(mx::get_peak_memory()), mx::get_cache_memory()};
   });
   return memory;
 }
@@ -120,7 +173,11 @@ MlxMemory memory() {
 extern "C" __attribute__((visibility("default"))) const MlxBridge ort_mlx_bridge = {
     .verify = verify,
     .start = start,
-    .wrap = array_from<platform::wrap>,
+    .open_metal = open_metal,
+    .wire = [](size_t limit) { return guarded([&] { mx::set_wired_limit(limit); }); },
+    .allocate = allocate,
+    .deallocate = deallocate,
+    .wrap = array_from<wrap>,
     .literal = array_from<mlx_copy_of>,
     .apply = apply,
     .alias = alias,

@@ -14,9 +14,10 @@ extern "C" {
 #define MLX_PINNED_VERSION "0.32.5"
 #define MLX_BRIDGE_SYMBOL "ort_mlx_bridge"
 
-// In place of a GPU's number. The second is for tests: another stream of the CPU, which throws at
-// what MLX refuses on Metal.
-enum { MLX_CPU = -1, MLX_AS_METAL = -2 };
+// In place of a CUDA GPU's number. MLX_AS_METAL is for tests: another stream of the CPU, which
+// throws at what MLX refuses on Metal.
+enum { MLX_CPU = -1, MLX_AS_METAL = -2, MLX_METAL = -3 };
+enum { METAL_KERNEL_ARGUMENTS = 31 };
 
 typedef struct MlxArray MlxArray;
 typedef struct MlxRecording MlxRecording;
@@ -29,6 +30,19 @@ typedef struct MlxInts {
 // What MLX has beside the IR's operations.
 enum { MLX_CONTIGUOUS = OP_COUNT, MLX_FLOOR_DIVIDE, MLX_REMAINDER, MLX_STACK };
 
+// Its fast paths, with their operands; and their `settings` and `number`.
+enum {
+  MLX_LAYER_NORM = 2 * OP_COUNT,  // x, scale?, shift?; which of those two are given, and epsilon
+  MLX_RMS_NORM,                   // the same, with no shift
+  MLX_ADDMM,                      // x [m, k], weight [n, k], bias [n]
+  MLX_QUANTIZED_MATMUL,           // x, bytes, scales, offsets; the size of a group, and the bits
+  MLX_SDPA,                       // query, key, value, mask?; whether it is causal, and the scale
+  // Scalars, and arrays of one shape. Each step of `program` is an elementwise operation, its type,
+  // its count of operands, and their places among the arrays and then the steps. A space follows
+  // each number.
+  MLX_PROGRAM,
+};
+
 // An operation with concrete sizes. ops.cpp shows which fields each one reads.
 typedef struct MlxCall {
   int op;
@@ -39,6 +53,9 @@ typedef struct MlxCall {
   MlxInts shape, axes, low, high, steps, dilations;
   int64_t axis, combine, groups;
   bool reverse, exclusive;
+  int settings[2];
+  float number;
+  const char *program;
 } MlxCall;
 
 // A CUDA graph that MLX has filled, and the edges that are still to be added to it.
@@ -58,10 +75,23 @@ typedef struct MlxMemory {
   size_t active, peak, cached;
 } MlxMemory;
 
+typedef struct MlxGpu {
+  const char *name, *kernels_path;  // they last
+  size_t most_wired_bytes;
+} MlxGpu;
+
 typedef struct MlxBridge {
   // Checks that the loaded libmlx is the pinned version, and the right build.
   const char *(*verify)(void);
   const char *(*start)(size_t cache_limit);
+
+  // Metal only. Any thread may call these two, one at a time.
+  const char *(*open_metal)(MlxGpu *out_gpu);
+  const char *(*wire)(size_t limit);
+
+  // Not for CUDA. Memory of MLX's own for the back end, which `wrap` knows again.
+  const char *(*allocate)(size_t bytes, void **out_data);
+  void (*deallocate)(void *data);
 
   // The back end's memory as an array, without a copy. While the handle lives, MLX leaves it
   // intact.

@@ -15,7 +15,9 @@ struct MlxArray {
 
 mx::Dtype mlx_dtype(DType dtype);
 mx::Stream mlx_stream(int device);
-mx::array mlx_apply(const MlxCall &call);
+// These take `in` in place of the call's handles.
+mx::array mlx_apply(const MlxCall &call, const std::vector<mx::array> &in);
+mx::array mlx_native_call(const MlxCall &call, const std::vector<mx::array> &in, mx::Stream stream);
 mx::config::ScopedUpdate mlx_precision(bool tf32);
 
 template <class List>
@@ -38,7 +40,7 @@ const char *guarded(Work work) noexcept {
   }
 }
 
-// The part that differs between builds of MLX: platform_cpu.cpp or platform_cuda.cpp.
+// The part that differs between builds of MLX: platform_{cpu,cuda,metal}.cpp.
 namespace platform {
 void verify();
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);
@@ -48,3 +50,6 @@ void release(MlxRecording *recording);
 }  // namespace platform
 
 mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);
+// Dense elements, from `offset` bytes into the buffer of `whole`.
+mx::array mlx_view_of(const mx::array &whole, size_t offset, const mx::Shape &shape,
+                      mx::Dtype dtype);

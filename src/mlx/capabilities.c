@@ -1,10 +1,20 @@
 #include "mlx/capabilities.h"
 
+#include "ir/build.h"
+
 const MlxCapabilities *mlx_capabilities(int device) {
   static const MlxCapabilities cpu = {FLOAT64_NATIVE, .wide_scatter = true};
-  static const MlxCapabilities metal = {FLOAT64_ON_CPU_STREAM, .half_products = true};
+  static const MlxCapabilities metal = {
+      FLOAT64_ON_CPU_STREAM, .half_products = true,  .atomic_scatter = true,
+      .fast_paths = true,    .whole_segments = true, .kernel_arguments = METAL_KERNEL_ARGUMENTS};
   static const MlxCapabilities cuda = {FLOAT64_NONE, .half_products = true};
-  return device == MLX_CPU ? &cpu : device == MLX_AS_METAL ? &metal : &cuda;
+  return device == MLX_CPU ? &cpu : device == MLX_AS_METAL || device == MLX_METAL ? &metal : &cuda;
+}
+
+bool mlx_has_scatter(const MlxCapabilities *can, const Node *scatter) {
+  if (scatter->dtype == I64 || scatter->dtype == U64) return can->wide_scatter;
+  return !can->atomic_scatter || dtype_accumulator(scatter->dtype) != F32 ||
+         scatter->attrs.scatter.combine == SCATTER_REPLACE;
 }
 
 // With groups or dilation MLX's CPU code takes plain loops: 629 ms against 11 ms for 128 channels

@@ -118,16 +118,16 @@ void refuse_as_metal(const MlxCall &c, const std::vector<mx::array> &in) {
     throw std::invalid_argument("Metal has no float64");
   if (c.op == OP_SCATTER && in[0].itemsize() == sizeof(int64_t))
     throw std::invalid_argument("Metal has no 64-bit scatter");
+  // A compiled kernel also takes its result, the strides, the shape and the rank.
+  if (c.op == MLX_PROGRAM && c.count + 4 > METAL_KERNEL_ARGUMENTS)
+    throw std::invalid_argument("Metal has too few kernel arguments");
 }
 
 }  // namespace
 
-mx::array mlx_apply(const MlxCall &c) {
+mx::array mlx_apply(const MlxCall &c, const std::vector<mx::array> &in) {
   mx::Stream stream = mlx_stream(c.device);
-  std::vector<mx::array> in;
-  in.reserve(c.count);
-  for (int i = 0; i < c.count; i++) in.push_back(c.in[i]->value);
   if (c.device == MLX_AS_METAL) refuse_as_metal(c, in);
-  mx::array result = call(c, in, stream);
+  mx::array result = (c.op >= MLX_LAYER_NORM ? mlx_native_call : call)(c, in, stream);
   return c.dtype ? mx::astype(result, mlx_dtype(c.dtype), stream) : result;
 }

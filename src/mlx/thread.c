@@ -9,6 +9,12 @@
 
 #include "base/library.h"
 
+#ifdef __APPLE__
+#define HOST_BRIDGE "libmlx_bridge_metal.dylib"
+#else
+#define HOST_BRIDGE "libmlx_bridge_cpu.so"
+#endif
+
 // MLX recurses over its graphs.
 enum { STACK_BYTES = 256 << 20 };
 
@@ -40,7 +46,7 @@ Status mlx_status(const char *message) {
 }
 
 Status mlx_load(MlxBuild build, const MlxBridge **out_bridge) {
-  static const char *const files[] = {"libmlx_bridge_cpu.so", "libmlx_bridge_cuda.so"};
+  static const char *const files[] = {HOST_BRIDGE, "libmlx_bridge_cuda.so"};
   if ((*out_bridge = atomic_load(&loaded[build]))) return OK;
   void *library;
   TRY(library_open_beside(files[build], &library));

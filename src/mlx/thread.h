@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "mlx/bridge.h"
 
+// The first computes in the host's memory; on macOS that includes Metal.
 typedef enum { MLX_BUILD_CPU, MLX_BUILD_CUDA, MLX_BUILD_COUNT } MlxBuild;
 
 // Loads and verifies the bridge, once. It does not start MLX's device.

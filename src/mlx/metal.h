@@ -1,0 +1,17 @@
+// Apple's GPU, which MLX drives. It shares the host's memory, so its back end is that of the CPU
+// with another stream, MLX's fast paths (native.h), and weights in buffers that Metal knows.
+#pragma once
+
+#include "base/options.h"
+#include "mlx/bridge.h"
+
+// Starts Metal. An error says why it cannot be used.
+MUST_USE Status metal_open(const char **out_name);
+const char *metal_kernels_path(void);  // once it is open
+
+// Returns the old limit. It takes effect while Metal is open, up to the most that the GPU allows.
+uint64_t metal_set_wired_limit(uint64_t bytes);
+
+// Memory that MLX on `device` wraps at no cost, however often.
+MUST_USE Status shared_allocate(int device, const Options *options, size_t bytes, void **out_data);
+void shared_free(int device, void *data);

@@ -1,0 +1,62 @@
+// The calls behind native.h.
+#include <map>
+
+#include "mlx/bridge.hpp"
+
+namespace {
+
+using Arrays = std::vector<mx::array>;
+
+Arrays interpret(const char *program, int device, Arrays values) {
+  auto next = [&] {
+    return static_cast<int>(std::strtol(program, const_cast<char **>(&program), 10));
+  };
+  while (program[0] && program[1]) {
+    MlxCall step = {};
+    step.op = next(), step.dtype = static_cast<DType>(next()), step.count = next();
+    step.device = device;
+    Arrays in;
+    for (int i = 0; i < step.count; i++) in.push_back(values.at(next()));
+    values.push_back(mlx_apply(step, in));
+  }
+  return {values.back()};
+}
+
+mx::array run_program(const MlxCall &c, const Arrays &in) {
+  constexpr size_t most_programs = 1024;
+  // Never destroyed: at exit that would happen on another thread than their traces'.
+  static auto &programs = *new std::map<std::string, std::function<Arrays(const Arrays &)>>;
+  // On the CPU each kernel takes a second of g++, so most tests only trace.
+  if (c.device == MLX_AS_METAL && !std::getenv("ONNXRUNTIME_EP_MLX_TEST_KERNELS"))
+    mx::set_compile_mode(mx::CompileMode::no_fuse);
+  if (programs.size() == most_programs) programs.clear();
+  auto &compiled = programs[std::to_string(c.device) + ' ' + c.program];
+  auto traced = [program = std::string(c.program), device = c.device](const Arrays &values) {
+    return interpret(program.c_str(), device, values);
+  };
+  if (!compiled) compiled = mx::compile(traced, true);
+  return compiled(in)[0];
+}
+
+}  // namespace
+
+mx::array mlx_native_call(const MlxCall &c, const Arrays &in, mx::Stream s) {
+  auto given = [&](bool is_given, int index) {
+    return is_given ? std::optional(in[index]) : std::nullopt;
+  };
+  switch (c.op) {
+    case MLX_LAYER_NORM:
+      return mx::fast::layer_norm(in[0], given(c.settings[0], 1), given(c.settings[1], c.count - 1),
+                                  c.number, s);
+    case MLX_RMS_NORM: return mx::fast::rms_norm(in[0], given(c.settings[0], 1), c.number, s);
+    case MLX_ADDMM: return mx::addmm(in[2], in[0], mx::transpose(in[1], s), 1, 1, s);
+    case MLX_QUANTIZED_MATMUL:
+      return mx::quantized_matmul(in[0], mx::view(in[1], mx::uint32, s), in[2], in[3], true,
+                                  c.settings[0], c.settings[1], "affine", s);
+    case MLX_SDPA:
+      return mx::fast::scaled_dot_product_attention(in[0], in[1], in[2], c.number, -1,
+                                                    c.settings[0] ? "causal" : "",
+                                                    given(c.count > 3, 3), {}, false, s);
+    default: return run_program(c, in);
+  }
+}
