@@ -116,7 +116,8 @@ void kernel_variant(Kernel *k, Variant variant) {
       variant.defines ? variant.defines : "", variant.name);
   Modules *modules = k->s->modules;
   VEC_PUSH(arena, *modules, NULL);
-  arena_check(arena, module_acquire(k->target->gpu, variant.name, source, variant.shared_bytes,
+  int shared_bytes = (int)max64(variant.shared_bytes, variant.most_shared_bytes);
+  arena_check(arena, module_acquire(k->target->gpu, variant.name, source, shared_bytes,
                                     &modules->items[modules->count - 1]));
   variant.module = modules->items[modules->count - 1];
   step->name = variant.name;

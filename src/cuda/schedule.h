@@ -40,7 +40,8 @@ typedef struct Variant {
   const char *defines;
   Sym *grid[3];  // NULL counts as 1; with a 0 the step does nothing
   int threads, shared_bytes;
-  int cluster[3];  // blocks in a cluster; zeros for none
+  int cluster[3];         // blocks in a cluster; zeros for none
+  int most_shared_bytes;  // if variants that differ only in `shared_bytes` are to share a binary
   Module *module;
 } Variant;
 
