@@ -19,12 +19,16 @@ from harness import (
     seeded,
     session,
 )
+from stand_in import StandIn
+
+from onnx import TensorProto
 
 # inputs, outputs, taps, attributes, and the batch and spatial sizes of each feed
 CASES = {
     "pointwise": (64, 72, [1, 1], {}, [(1, 7, 9), (1, 8, 8), (1, 5, 13), (3, 67, 65)]),
     "deep": (136, 40, [3, 3], {"pads": [1] * 4}, [(1, 7, 7), (1, 23, 25), (2, 31, 27), (2, 80, 79)]),
     "whole slabs": (128, 128, [3, 1], {"pads": [1, 0, 2, 0], "strides": [2, 2]}, [(1, 9, 9), (3, 125, 131)]),
+    "every split": (384, 64, [3], {"pads": [1, 1]}, [(1, 64 * n - 1) for n in (1, 17, 22, 30, 39, 66, 67)]),
     "stem": (3, 16, [7, 7], {"pads": [3] * 4, "strides": [2, 2]}, [(1, 1, 1), (2, 31, 34)]),
     "patches": (3, 24, [4, 4], {"strides": [4, 4]}, [(1, 16, 12), (2, 19, 9)]),
     "odd channels": (13, 1, [7], {"pads": [9, 2], "dilations": [3]}, [(1, 65), (2, 6001)]),
@@ -58,6 +62,32 @@ def test_convolution_with_bias_residual_and_activation(name, dtype):
     nodes += [node("Add", "c d", "sum"), node("Relu", "sum", "y")]
     weights["v"] = weights["w"][::-1]
     check(nodes, feeds, constants=weights, tolerance=1e-5 if dtype == F32 else None)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_bfloat16(groups):
+    random = seeded("bfloat16")
+    feeds = [{"x": random.integers(-2, 3, (1, 16, n)).astype(F32)} for n in (7, 70)]
+    constants = {"w": random.integers(-2, 3, (16, 16 // groups, 3)).astype(F32)}
+    exact = reference(model([node("Conv", "x w", "y", group=groups)], feeds, constants=constants))
+    nodes = [node("Cast", name, f"{name}16", to=TensorProto.BFLOAT16) for name in "xw"]
+    nodes += [node("Conv", "x16 w16", "c", group=groups), node("Cast", "c", "y", to=TensorProto.FLOAT)]
+    check(nodes, feeds, constants=constants, opset=22, tolerance=0, expected=lambda x: exact.run(None, x))
+
+
+def print_steps():
+    for dtype in (F32, F16):
+        feed = {"x": np.ones((1, 96, 9, 9), dtype)}
+        constants = {"w": np.ones((24, 96, 3, 3), dtype), "v": np.ones((24, 1, 3, 3), dtype)}
+        nodes = [node("Conv", "x w", "c"), node("Relu", "c", "r"), node("Conv", "r v", "y", group=24)]
+        print(lowered(model(nodes, [feed], constants=constants), feed))
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_kernels_compile(tmp_path, architecture):
+    code = "from test_convolution_kernels import *; print_steps()"
+    text = StandIn(tmp_path).run(code, STAND_IN_ARCHITECTURE=architecture)
+    assert re.findall(r"^step (\w+)", text, re.MULTILINE) == ["map", "conv", "conv_direct", "map"] * 2
 
 
 def test_weights_may_be_inputs():
@@ -96,6 +126,15 @@ BETWEEN = {
     ],
     "gather": [node("Gather", "c rows", "m", axis=2)],
     "reshape": [node("Reshape", "c halves", "h"), node("Exp", "h", "e"), node("Reshape", "e lines", "m")],
+    "instance norm": [node("InstanceNormalization", "c gains gains", "m")],
+    "group norm": [node("GroupNormalization", "c gains gains", "m", num_groups=2)],
+    "exported group norm": [
+        node("Reshape", "c groups", "g"),
+        node("InstanceNormalization", "g pair pair", "n"),
+        node("Shape", "c", "shape"),
+        node("Reshape", "n shape", "m"),
+    ],
+    "resize": [node("Resize", "c _ twice", "m", mode="linear")],
     "softmax": [node("Softmax", "c", "m", axis=1)],
 }
 
@@ -106,6 +145,10 @@ def test_no_transpose_is_left_between_convolutions(name):
     constants = {
         "w": normal(random, 8, 8, 1, 1, scale=0.3),
         "scale": normal(random, 8, 1, 1),
+        "gains": normal(random, 8),
+        "pair": normal(random, 2),
+        "groups": ints(0, 2, -1),
+        "twice": np.array([1, 1, 2, 2], F32),
         "rows": ints(2, 0, 0, 1),
         "halves": ints(0, 2, 4, -1),
         "lines": ints(0, 8, 1, -1),
@@ -117,3 +160,40 @@ def test_no_transpose_is_left_between_convolutions(name):
     compare(proto, feeds)
     fused = lowered(proto, feeds[0]).split("for the back end")[0]
     assert len(re.findall(r"= transpose\b", fused)) == 2  # of the input and of the output
+
+
+def random_step(random, shape):
+    """An operator, its constant operands and its attributes."""
+    rank, axis = len(shape), int(random.integers(len(shape)))
+    size = shape[axis]
+    factor = int(random.choice([n for n in range(1, size + 1) if size % n == 0]))
+    split = (*shape[:axis], factor, size // factor, *shape[axis + 1 :])
+    spread = [n if random.random() < 0.5 else 1 for n in shape[axis:]]
+    steps = [
+        ("Transpose", [], {"perm": random.permutation(rank).tolist()}),
+        ("Reshape", [ints(*shape[:axis], -1, *shape[axis + 2 :])], {}),
+        ("Reshape", [ints(*split if rank < 6 else shape[::-1])], {}),
+        ("Add", [normal(random, *spread)], {}),
+        ("Slice", [ints(-1), ints(-99), ints(axis), ints(-2)], {}),
+        ("Pad", [random.integers(0, 2, 2 * rank) * (rank < 5)], {}),
+        ("ReduceMax", [ints(axis)], {"keepdims": int(rank < 3 or random.integers(2))}),
+        ("Gather", [random.integers(0, size, (2,) * (1 + (rank < 5)))], {"axis": axis}),
+        ("Expand", [ints(*[max(n, 2) for n in shape])], {}),
+        ("Concat", [], {"axis": axis}),
+    ]
+    return steps[random.integers(len(steps))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_transposes_sink_through_any_chain_of_views(seed):
+    random = seeded(f"chain {seed}")
+    feed = {"x": normal(random, int(random.integers(1, 3)), 4, int(random.choice([1, 6])), 4)}
+    nodes, constants = [node("Conv", "x w", "v0")], {"w": normal(random, 6, 4, 1, 1)}
+    for i in range(8):
+        shape = reference(model(nodes, [feed], f"v{i}", constants)).run(None, feed)[0].shape
+        op, operands, attributes = random_step(random, shape)
+        names = [f"k{i}_{n}" for n in range(len(operands))]
+        constants.update(zip(names, operands, strict=True))
+        inputs = [f"v{i}"] * (2 if op == "Concat" else 1) + names
+        nodes.append(node(op, " ".join(inputs), f"v{i + 1}", **attributes))
+    check(nodes, [feed], "v8", constants)

@@ -15,7 +15,6 @@ static bool has_convolution(Graph *g, const Region *region) {
 static void arrange_convolutions(Graph *g, Region *region) {
   if (!has_convolution(g, region)) return;
   sink_transposes(g, region);
-  fuse_norms(g, region);  // those over the channels, which are now last
   align_channels(g, region);
 }
 

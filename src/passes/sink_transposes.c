@@ -185,6 +185,57 @@ static Node *sink_through_reshape(Rewriter *r, Node *node) {
   return ir_transpose(r->g, ir_reshape(r->g, node->in[0]->in[0], shape), perm);
 }
 
+// The transpose that brings the channels forward, if `x` is that as [batch, groups, all the rest].
+static Node *grouped_transpose(Rewriter *r, Node *x) {
+  Node *transpose = x->op == OP_RESHAPE ? x->in[0] : x;
+  if (ir_rank(x) != 3 || ir_rank(transpose) < 3 || !is_sinking(r, transpose)) return NULL;
+  return transpose == ir_move_axis(r->g, transpose->in[0], -1, 1) &&
+                 sym_same(x->shape.dim[0], transpose->shape.dim[0]) &&
+                 sym_exact_div(r->g, transpose->shape.dim[1], x->shape.dim[1])
+             ? transpose
+             : NULL;
+}
+
+// Of x [batch, positions, groups, channels]. The positions go first, as each is a dense row.
+static Node *group_mean(Graph *g, Node *x) {
+  return ir_mean(g, ir_mean(g, x, axis_bit(1)), axis_bit(3));
+}
+
+// norm(grouped(transpose(x))) -> grouped(transpose((x - mean) / deviation))
+static Node *sink_through_group_norm(Rewriter *r, Node *norm) {
+  Graph *g = r->g;
+  Node *transpose = grouped_transpose(r, norm->in[0]);
+  if (!transpose || norm->count > 1 || !norm->attrs.norm.centered) return NULL;
+  Node *source = transpose->in[0];
+  Sym *groups = norm->shape.dim[1];
+  Shape shape = SHAPE(norm->shape.dim[0], shape_product(g, &source->shape, 1, ir_rank(source) - 1),
+                      groups, sym_div(g, ir_dim(g, source, -1), groups));
+  Node *x = ir_widen(g, ir_reshape(g, source, shape));
+  x = ir_sub(g, x, group_mean(g, x));
+  Node *variance = ir_with(g, OP_ADD, group_mean(g, ir_mul(g, x, x)), norm->attrs.norm.epsilon);
+  x = ir_cast(g, ir_div(g, x, ir_unary(g, OP_SQRT, variance)), norm->dtype);
+  return ir_reshape(g, ir_move_axis(g, ir_reshape(g, x, source->shape), -1, 1), norm->shape);
+}
+
+// f(grouped(transpose(x)), y) -> grouped(transpose(f(x, y))), where y has one element for a group
+static Node *sink_through_groups(Rewriter *r, Node *node) {
+  Graph *g = r->g;
+  if (op_info[node->op].class != CLASS_MAP || node->in[0]->op != OP_RESHAPE) return NULL;
+  Node *transpose = grouped_transpose(r, node->in[0]);
+  if (!transpose || !shape_same(&node->shape, &node->in[0]->shape)) return NULL;
+  Node *operands[3] = {transpose->in[0]};
+  for (int i = 1; i < node->count; i++) {
+    Node *y = ir_with_rank(g, node->in[i], 3);
+    if (!sym_is(y->shape.dim[0], 1) || !sym_is(y->shape.dim[2], 1)) return NULL;
+    Sym *groups = node->shape.dim[1];
+    Shape shape = SHAPE(sym_int(g, 1), groups, sym_div(g, transpose->shape.dim[1], groups));
+    operands[i] = ir_flatten(g, ir_broadcast(g, y, shape), 0, 3);
+  }
+  Node proto = *node;
+  proto.shape = operands[0]->shape;
+  return ir_reshape(g, ir_move_axis(g, ir_rebuild(g, &proto, operands), -1, 1), node->shape);
+}
+
 // transpose(x) -> reshape(x), which costs nothing, where no element moves
 static Node *transpose_to_reshape(Rewriter *r, Node *node) {
   return keeps_order(node) ? ir_reshape(r->g, node->in[0], node->shape) : NULL;
@@ -192,7 +243,8 @@ static Node *transpose_to_reshape(Rewriter *r, Node *node) {
 
 void sink_transposes(Graph *g, Region *region) {
   static const Rule rules[] = {
-      {ANY_OP, sink_through_operands},    {OP_BROADCAST, sink_through_axes},
+      {ANY_OP, sink_through_operands},    {ANY_OP, sink_through_groups},
+      {OP_NORM, sink_through_group_norm}, {OP_BROADCAST, sink_through_axes},
       {OP_SLICE, sink_through_axes},      {OP_PAD, sink_through_axes},
       {OP_REDUCE, sink_through_axes},     {OP_ARGMAX, sink_through_axes},
       {OP_WINDOWS, sink_through_windows}, {OP_GATHER, sink_through_gather},

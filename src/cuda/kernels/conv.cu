@@ -1,7 +1,7 @@
 // Convolution as a matrix product on tensor cores. A row is the window of one output position,
 // gathered as it is copied to shared memory; a column is a filter. The depth goes by in slabs of
-// 128 bytes, and is split among the gridDim.y blocks of a cluster. Their sums meet in shared
-// memory, in a fixed order, where the epilogue reads them as whole rows.
+// 128 bytes, and is split among a block's teams and the gridDim.y blocks of a cluster. Their sums
+// meet in shared memory, in a fixed order, where the epilogue reads them as whole rows.
 #include "conv_multiply.cuh"
 #include "prefetch.cuh"
 
@@ -9,7 +9,8 @@ constexpr int ROWS_AT_ONCE = THREADS / 8, OWN_ROWS = TILE_M / ROWS_AT_ONCE, SUM_
 constexpr Index TAPS = TAPS_Z * TAPS_Y * TAPS_X, DEPTH = TAPS * INPUTS, CHANNELS = GROUPS * INPUTS;
 constexpr Index SLAB = 128 / sizeof(T), SLABS = (DEPTH + SLAB - 1) / SLAB;
 // The sums take the place of the stages. Those from the cluster arrive behind both.
-constexpr int SUM_BYTES = TILE_M * SUM_STRIDE * sizeof(float), BARRIER_AT = INBOX_AT + SUM_BYTES;
+constexpr int ROW_BYTES = SUM_STRIDE * sizeof(float);
+constexpr int BARRIER_AT = TEAMS * TEAM_BYTES, INBOX_AT = BARRIER_AT + 16;
 
 // A place in the input, or a step from one. Coordinates in the padding wrap around.
 struct Place {
@@ -45,7 +46,7 @@ struct Reach {
 // Copies this thread's 16 bytes of each of its rows, swizzled.
 struct Fetcher {
   u32 to;
-  Index first, steps;  // the block's slabs
+  Index first, steps;  // the team's slabs
   Index filter, last_filter;
   Place windows[OWN_ROWS];
 
@@ -97,77 +98,105 @@ __forceinline__ void compute_now(Value &value) {
   if constexpr (sizeof value == 4) asm volatile("" : "+r"(value));
 }
 
+__forceinline__ void sync_team(u32 number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(TEAMS > 1 ? 1 + number : 0), "n"(THREADS) : "memory");
+}
+
 // The first stages are on their way already.
 __forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetcher &fetcher) {
   const Index steps = fetcher.steps;
+  const u32 own_team = team();
+  // Two warpgroups of floats take turns: one looks ahead while the other multiplies.
+  const bool looks_first = HOPPER && EXACT && WARPS == 8 && __shfl_sync(~0u, member() / 128, 0);
+  multiplier.begin();
   await_copies<STAGES - 1>();
   multiplier.prepare(0, 0);
   u32 stage = 0, before = 0;
+  __builtin_assume(steps > 0);
 #pragma unroll 1
   for (Index step = 0; step < steps; step++) {
-    __syncthreads();
-    if (IN_BACKGROUND) multiplier.multiply(stage, step);
-    if (SLABS > STAGES && step && step - 1 + STAGES < steps) {
-      fetcher.weights(a, step - 1 + STAGES, before);
-      fetcher.inputs(a, fetcher.reach_of(a, step - 1 + STAGES), before);
-    }
-    if (step) commit_copies();
-    if (!IN_BACKGROUND) multiplier.multiply(stage, step);
-    before = stage;
-    stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
-    if (step + 1 < steps) {
+    const u32 next = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+    const auto refill = [&] {
+      if (SLABS > STAGES * TEAMS && step && step - 1 + STAGES < steps) {
+        fetcher.weights(a, step - 1 + STAGES, before);
+        fetcher.inputs(a, fetcher.reach_of(a, step - 1 + STAGES), before);
+      }
+      if (step) commit_copies();
+    };
+    const auto prepare = [&] {
+      if (step + 1 == steps) return;
       await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
-      multiplier.prepare(stage, step + 1);
-    }
+      multiplier.prepare(next, step + 1);
+    };
+    sync_team(own_team);
+    if (!HOPPER || looks_first) refill();
+    if (looks_first) prepare();
+    multiplier.multiply(stage, step);
+    if (HOPPER && !looks_first) refill();
+    if (!looks_first) prepare();
     multiplier.settle(step + STAGES < steps);
+    before = stage, stage = next;
   }
   multiplier.end();
+  sync_team(own_team);
 }
 
-__forceinline__ void store_sums(const Sums &sums, float *shared) {
-  __syncthreads();
-  EACH (i, BLOCKS_M)
-    EACH (half, 2)
-      EACH (j, BLOCKS_N) {
-        const int row = (i * WARPS + threadIdx.x / 32) * 16 + half * 8 + threadIdx.x % 32 / 4;
-        store(shared + row * SUM_STRIDE + j * 8, threadIdx.x % 4,
-              Lanes<float, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
-      }
+// Leaves the block's sums at the start of `shared`, for a barrier to publish.
+__forceinline__ void store_sums(Sums &sums, float *shared) {
+  const auto each_pair = [&](u32 number, auto act) {
+    float *own = shared + number * (TEAM_BYTES / 4) + member() % 4 * 2 +
+                 (member() / 32 * 16 + member() % 32 / 4) * SUM_STRIDE;
+    EACH (i, BLOCKS_M * 2)
+      EACH (j, BLOCKS_N)
+        act(own + (i / 2 * WARPS * 16 + i % 2 * 8) * SUM_STRIDE + j * 8,
+            sums[i / 2][j] + i % 2 * 2);
+  };
+  const auto put = [](float *to, float *pair) { store(to, 0, Lanes<float, 2>{pair[0], pair[1]}); };
+  const auto add = [](float *from, float *pair) {
+    const auto other = load<2>(from, 0);
+    EACH (e, 2) pair[e] += other.lanes[e];
+  };
+  const u32 own_team = team();
+  if (own_team) each_pair(own_team, put);
+  if (TEAMS > 1) __syncthreads();
+  if (own_team) return;
+  EACH (other, TEAMS - 1) each_pair(1 + other, add);
+  each_pair(0, put);
 }
+
+// Each block of a cluster finishes `share` rows of the tile, and the last what is left.
+__forceinline__ u32 rows_of(u32 rank, u32 share) { return min(share, TILE_M - rank * share); }
 
 #if SPLITS
-__forceinline__ void expect_sums(u32 shared) {
+__forceinline__ void expect_sums(u32 shared, u32 share) {
   if (!threadIdx.x) {
     barrier_init(shared + BARRIER_AT, 1);
-    barrier_expect(shared + BARRIER_AT, SUM_BYTES);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    barrier_expect(shared + BARRIER_AT, (gridDim.y - 1) * rows_of(blockIdx.y, share) * ROW_BYTES);
+    publish_barriers();
   }
-  cluster_meet();
+  cluster_arrive();
 }
 
-// Each block gets its share of the rows from all, as [block, row, column].
-__forceinline__ void exchange_sums(u32 shared, int blocks, int share) {
+// Each block gets its rows from the others, as [block, row, column].
+__forceinline__ void exchange_sums(u32 shared, u32 share) {
   publish_shared();
+  cluster_wait();
   __syncthreads();
-  const u32 bytes = share * SUM_STRIDE * sizeof(float);
-  if (threadIdx.x < blocks) {
-    u32 other;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(shared), "r"(threadIdx.x));
-    asm volatile(
-        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-        "[%3];" ::"r"(other + INBOX_AT + blockIdx.y * bytes),
-        "r"(shared + threadIdx.x * bytes), "r"(bytes), "r"(other + BARRIER_AT)
-        : "memory");
+  if (threadIdx.x < gridDim.y && threadIdx.x != blockIdx.y) {
+    const u32 other = in_block(shared, threadIdx.x);
+    send_bytes(other + INBOX_AT + blockIdx.y * share * ROW_BYTES,
+               shared + threadIdx.x * share * ROW_BYTES, rows_of(threadIdx.x, share) * ROW_BYTES,
+               other + BARRIER_AT);
   }
   barrier_wait(shared + BARRIER_AT, 0);
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  cluster_arrive();
 }
 
 // A block's sums must stay until the others have them.
-__forceinline__ void leave_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__forceinline__ void leave_cluster() { cluster_wait(); }
 #else
-__forceinline__ void expect_sums(u32) {}
-__forceinline__ void exchange_sums(u32, int, int) {}
+__forceinline__ void expect_sums(u32, u32) {}
+__forceinline__ void exchange_sums(u32, u32) {}
 __forceinline__ void leave_cluster() {}
 #endif
 
@@ -185,12 +214,13 @@ __noinline__ float plain_product(const Args &a, Index row, Index filter) {
   return sum;
 }
 
-constexpr int ACROSS = TILE_N / LANES, DOWN = THREADS / ACROSS, ROUNDS = (TILE_M + DOWN - 1) / DOWN;
+constexpr int ACROSS = TILE_N / LANES, DOWN = TEAMS * THREADS / ACROSS;
+constexpr int ROUNDS = (TILE_M + DOWN - 1) / DOWN;
 
 // Finishes `rows` rows from `top`. Several go through the epilogue before any is stored, and
 // without branches, so that its loads are in flight together.
 template <int BATCH>
-__forceinline__ void finish(const Args &a, const float *sums, int blocks, int share, Index top,
+__forceinline__ void finish(const Args &a, const float *shared, int blocks, int share, Index top,
                             int rows, Index column) {
 #pragma unroll 1
   for (int first = threadIdx.x / ACROSS; first < rows; first += BATCH * DOWN) {
@@ -199,7 +229,8 @@ __forceinline__ void finish(const Args &a, const float *sums, int blocks, int sh
     for (int block = 0; block < blocks; block++)
       EACH (i, BATCH) {
         const int row = min(first + i * DOWN, rows - 1);
-        const float *from = sums + (block * share + row) * SUM_STRIDE;
+        const int place = SPLITS && block != blockIdx.y ? INBOX_AT / sizeof(float) : 0;
+        const float *from = shared + place + (block * share + row) * SUM_STRIDE;
         const auto sum = load<LANES>(from, threadIdx.x % ACROSS);
         EACH (lane, LANES) totals[i][lane] += sum.lanes[lane];
       }
@@ -222,29 +253,28 @@ __forceinline__ void finish(const Args &a, const float *sums, int blocks, int sh
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
     conv(const __grid_constant__ Args a) {
   extern __shared__ __align__(1024) float shared[];
   constexpr Index TILES_ACROSS = (OUTPUTS + TILE_N - 1) / TILE_N;
-  const u32 stages = shared_address(shared);
-  const int blocks = SPLITS ? gridDim.y : 1, shift = __popc(blocks - 1), row = threadIdx.x / 8;
+  const u32 base = shared_address(shared), stages = base + team() * TEAM_BYTES, row = member() / 8;
+  const u32 blocks = SPLITS ? gridDim.y : 1, rank = SPLITS ? blockIdx.y : 0;
   const Index group = blockIdx.x / TILES_ACROSS % GROUPS, end = (group + 1) * OUTPUTS;
   const Index top = Index(blockIdx.x) / (TILES_ACROSS * GROUPS) * TILE_M;
   const Index edge = group * OUTPUTS + blockIdx.x % TILES_ACROSS * TILE_N;
   const Index column = edge + threadIdx.x % ACROSS * LANES;
-  const Index rank = SPLITS ? blockIdx.y : 0, share = TILE_M >> shift, own_top = top + rank * share;
-  const int rows = threadIdx.x < ACROSS * DOWN && column < end && own_top < ROWS
-                       ? min(share, ROWS - own_top)
-                       : 0;
+  const u32 share = (TILE_M + blocks - 1) / blocks;
+  const Index own_top = top + rank * share;
+  const bool finishes = threadIdx.x < ACROSS * DOWN && column < end && own_top < ROWS;
 
-  const Index first = SLABS * rank >> shift;
-  Fetcher fetcher = {stages + own_chunk(), first, (SLABS * (rank + 1) >> shift) - first, edge + row,
-                     end - 1};
+  const Index part = rank * TEAMS + team(), first = SLABS * part / (blocks * TEAMS);
+  Fetcher fetcher = {stages + own_chunk(), first, SLABS * (part + 1) / (blocks * TEAMS) - first,
+                     edge + row, end - 1};
   if (!CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES)
     if (s < fetcher.steps) fetcher.weights(a, s, s * STAGE_BYTES);
   if (top == 0) fetcher.prefetch_weights(a);
-  if (rows) PREFETCH_BIASES(column);
+  if (finishes) PREFETCH_BIASES(column);
   EACH (i, OWN_ROWS) {
     fetcher.windows[i] = window_of(a, min(top + row + i * ROWS_AT_ONCE, ROWS - 1), group);
     compute_now(fetcher.windows[i].offset);
@@ -254,7 +284,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     reaches[s] = fetcher.reach_of(a, s);
     if (TAPS > 1) compute_now(reaches[s].offset), compute_now(reaches[s].inside);
   }
-  if (blocks > 1) expect_sums(stages);
+  if (blocks > 1) expect_sums(base, share);
   if (CONSTANT_WEIGHTS) await_inputs();
 
   EACH (s, STAGES) {
@@ -264,9 +294,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Multiplier multiplier = {stages};
   multiply(a, multiplier, fetcher);
   store_sums(multiplier.sums, shared);
-  blocks > 1 ? exchange_sums(stages, blocks, share) : __syncthreads();
+  blocks > 1 ? exchange_sums(base, share) : __syncthreads();
   constexpr int MOST = SPLITS ? (ROUNDS + 1) / 2 : ROUNDS;
-  finish<(MOST < 8 ? MOST : 8)>(a, shared + (blocks > 1 ? INBOX_AT / 4 : 0), blocks, share, own_top,
-                                rows, column);
+  if (finishes)
+    finish<(MOST < MOST_BATCH ? MOST : MOST_BATCH)>(
+        a, shared, blocks, share, own_top, min(Index(rows_of(rank, share)), ROWS - own_top),
+        column);
   if (blocks > 1) leave_cluster();
 }

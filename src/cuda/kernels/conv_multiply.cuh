@@ -12,45 +12,35 @@ constexpr int OWN_FILTERS = (TILE_N * 8 + THREADS - 1) / THREADS;
 
 using Sums = float[BLOCKS_M][BLOCKS_N][4];
 
+// A block has TEAMS teams of THREADS threads. Each has its own stages, and a part of the depth.
+__forceinline__ u32 member() { return TEAMS > 1 ? threadIdx.x % THREADS : threadIdx.x; }
+__forceinline__ u32 team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / THREADS, 0) : 0; }
+
 // A thread copies this chunk, and the one in each THREADS * 16 bytes that follow.
-__forceinline__ u32 own_chunk() {
-  return threadIdx.x / 8 * 128 + (threadIdx.x ^ threadIdx.x / 8) % 8 * 16;
-}
+__forceinline__ u32 own_chunk() { return member() / 8 * 128 + (member() ^ member() / 8) % 8 * 16; }
 
 __forceinline__ bool has_filter(int i) {
-  return (i + 1) * THREADS <= TILE_N * 8 || i * THREADS + threadIdx.x < TILE_N * 8;
+  return (i + 1) * THREADS <= TILE_N * 8 || i * THREADS + member() < TILE_N * 8;
 }
 
-template <int COUNT>
-__forceinline__ Fragment<COUNT> fragment(const u32 *registers) {
-  Fragment<COUNT> made;
-  EACH (i, COUNT) {
-    made.high[i] = registers[i];
-    if constexpr (same_type<T, float>) made.set(i, __uint_as_float(registers[i]));
-  }
-  return made;
-}
-
-// This warp's block `i` of rows, from byte 32 * k of their depth.
-__forceinline__ void load_rows(u32 (&out)[4], u32 stage, int i, int k) {
-  const u32 lane = threadIdx.x % 32, row = (i * WARPS + threadIdx.x / 32) * 16 + lane % 16;
-  load_matrices(out, stage + row * 128 + ((2 * k + lane / 16) ^ lane % 8) * 16);
-}
-
-// Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
-__forceinline__ void add_sums(Sums &sums, const Sums &partial) {
-  EACH (i, BLOCKS_M)
-    EACH (j, BLOCKS_N)
-      EACH (e, 4) sums[i][j][e] += partial[i][j][e];
+// 16 rows of a stage from `first`, from byte 32 * k of their depth, as `mma` takes them.
+__forceinline__ void load_rows(u32 (&out)[4], u32 stage, u32 first, int k) {
+  const u32 lane = threadIdx.x % 32;
+  load_matrices(out, stage + (first + lane % 16) * 128 + ((2 * k + lane / 16) ^ lane % 8) * 16);
 }
 
 #if HOPPER
 #include "hopper.cuh"
 
-constexpr bool IN_BACKGROUND = true;
+__forceinline__ float rounded(float x) {
+  Fragment<1> fragment;
+  fragment.take<float, false>(0, __float_as_uint(x));
+  return __uint_as_float(fragment.high[0]);
+}
 
 struct Multiplier {
   u32 stages;
+  // Tensor cores round their sums towards zero, so exact ones stay short and are added up outside.
   Sums sums, partial;
 
   __forceinline__ auto &target(int i) {
@@ -64,20 +54,19 @@ struct Multiplier {
 
   __forceinline__ void split_columns(u32 stage, Index step) {
     const auto at = [](u32 address) {
-      return (u32 *)__cvta_shared_to_generic(address + own_chunk());
+      return (float *)__cvta_shared_to_generic(address + own_chunk());
     };
-    u32 *high = at(stages + stage + TILE_M * 128), *low = at(low_columns(step));
-    Lanes<u32, 4> whole[OWN_FILTERS];
+    float *high = at(stages + stage + TILE_M * 128), *low = at(low_columns(step));
+    Lanes<float, 4> whole[OWN_FILTERS];
     EACH (i, OWN_FILTERS)
       if (has_filter(i)) whole[i] = load<4>(high, i * THREADS);
     EACH (i, OWN_FILTERS)
       if (has_filter(i)) {
-        const Fragment<4> parts = fragment<4>(whole[i].lanes);
-        store(high, i * THREADS,
-              Lanes<u32, 4>{parts.high[0], parts.high[1], parts.high[2], parts.high[3]});
-        if (EXACT)
-          store(low, i * THREADS,
-                Lanes<u32, 4>{parts.low[0], parts.low[1], parts.low[2], parts.low[3]});
+        // Tensor cores cut a float short. The factor makes their cut of the rest a rounding.
+        for (float &x : whole[i].lanes)
+          x = EXACT ? (x - __uint_as_float(__float_as_uint(x) & 0xffffe000)) * (1 + 0x1p-11f)
+                    : rounded(x);
+        store(EXACT ? low : high, i * THREADS, whole[i]);
       }
   }
 
@@ -89,13 +78,22 @@ struct Multiplier {
   __forceinline__ void settle(bool frees) {
     if (!same_type<T, float> && !frees) return;
     wgmma_wait<0>();
-    if constexpr (EXACT) pin(target(0)), add_sums(sums, partial);
+    if constexpr (EXACT) {
+      pin(target(0));
+      EACH (i, BLOCKS_N * 4) sums[0][i / 4][i % 4] += target(0)[i];
+    }
+  }
+
+  // The compiler must not clear the sums among the products.
+  __forceinline__ void begin() {
+    EACH (i, BLOCKS_M) pin(target(i));
   }
 
   __forceinline__ void end() {
-    wgmma_wait<0>();
-    if constexpr (!EXACT)
+    if constexpr (!EXACT) {
+      wgmma_wait<0>();
       EACH (i, BLOCKS_M) pin(target(i));
+    }
   }
 
   // Floats are split in registers.
@@ -104,10 +102,11 @@ struct Multiplier {
     Fragment<4> rows[4];
     EACH (k, 4) {
       u32 whole[4];
-      load_rows(whole, stages + stage, 0, k);
-      rows[k] = fragment<4>(whole);
+      load_rows(whole, stages + stage, member() / 32 * 16, k);
+      EACH (i, 4) rows[k].take<float, EXACT>(i, whole[i]);
     }
-    EACH (k, 4) pin(rows[k].high), pin(rows[k].low);
+    EACH (k, 4) pin(rows[k].high);
+    EACH (k, EXACT ? 4 : 0) pin(rows[k].low);
     const u32 high = stages + stage + TILE_M * 128;
     wgmma_begin();
     if constexpr (EXACT)
@@ -122,7 +121,7 @@ struct Multiplier {
     if constexpr (same_type<T, float>) {
       multiply_floats(stage, step);
     } else {
-      const u32 rows = stages + stage + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64 * 128;
+      const u32 rows = stages + stage + __shfl_sync(~0u, member() / 128, 0) * 64 * 128;
       wgmma_begin();
       EACH (k, 4)
         EACH (i, BLOCKS_M)
@@ -133,36 +132,23 @@ struct Multiplier {
   }
 };
 #else
-constexpr bool IN_BACKGROUND = false;
-
 struct Multiplier {
   u32 stages;
   Sums sums;
 
   __forceinline__ void prepare(u32, Index) {}
   __forceinline__ void settle(bool) {}
+  __forceinline__ void begin() {}
   __forceinline__ void end() {}
 
   __forceinline__ void multiply(u32 stage, Index) {
-    Sums partial = {};
-    Sums &target = EXACT ? partial : sums;
-    const u32 lane = threadIdx.x % 32;
-    const u32 column = stages + stage + (TILE_M + lane % 8 + lane / 16 * 8) * 128;
-    EACH (k, 4) {
-      Fragment<4> rows[BLOCKS_M];
-      u32 registers[4];
-      EACH (i, BLOCKS_M) {
-        load_rows(registers, stages + stage, i, k);
-        rows[i] = fragment<4>(registers);
-      }
-      EACH (j, BLOCKS_N) {
-        if (j % 2 == 0)
-          load_matrices(registers, column + j * 8 * 128 + ((2 * k + lane / 8 % 2) ^ lane % 8) * 16);
-        const Fragment<2> columns = fragment<2>(registers + j % 2 * 2);
-        EACH (i, BLOCKS_M) multiply_add<T, EXACT>(target[i][j], rows[i], columns);
-      }
-    }
-    if constexpr (EXACT) add_sums(sums, partial);
+    const auto rows = [&](u32(&out)[4], int i, int k) {
+      load_rows(out, stages + stage, (i * WARPS + member() / 32) * 16, k);
+    };
+    const auto columns = [&](u32(&out)[4], int j, int k) {
+      load_rows(out, stages + stage, TILE_M + j * 16, k);
+    };
+    multiply_step<T, T, EXACT, 4>(sums, rows, columns);
   }
 };
 #endif

@@ -55,15 +55,23 @@ static void define_axis(Kernel *k, const Geometry *c, int axis) {
   kernel_define(k, arena_format(arena, "PADDED_%c", name), "%d", is_padded(k->g, c, axis));
 }
 
-// Adds a prefetch of element `i` of each weight of `size` elements that the epilogue reads, from
-// `node` down, through at most `*budget` nodes.
-static void add_prefetches(Kernel *k, Node *node, Sym *size, int *budget, Text *text) {
-  if (node == k->node || (*budget)-- <= 0) return;
-  if (node->op == OP_CONST && sym_same(ir_size(k->g, node), size))
-    text_add(text, "prefetch((const %s *)%s + (i)), ", cuda_type(node->dtype),
+// What the epilogue reads, as far as `budget` nodes show.
+typedef struct {
+  int budget;
+  Text prefetches;  // of element `i` of each weight that has one for a channel
+  bool has_residual;
+} Epilogue;
+
+static void survey(Kernel *k, Node *node, Epilogue *epilogue) {
+  if (node == k->node || epilogue->budget-- <= 0) return;
+  if (node->op == OP_CONST && sym_same(ir_size(k->g, node), ir_dim(k->g, k->node, -1))) {
+    text_add(&epilogue->prefetches, "prefetch((const %s *)%s + (i)), ", cuda_type(node->dtype),
              kernel_word(k, address_of(k->s, node)));
-  if (node != k->root && is_stored(k->s, node)) return;
-  for (int i = 0; i < node->count; i++) add_prefetches(k, node->in[i], size, budget, text);
+  } else if (node != k->root && is_stored(k->s, node)) {
+    epilogue->has_residual = true;
+  } else {
+    for (int i = 0; i < node->count; i++) survey(k, node->in[i], epilogue);
+  }
 }
 
 static void define_convolution(Kernel *k, const Geometry *c, int lanes) {
@@ -80,20 +88,37 @@ static void define_convolution(Kernel *k, const Geometry *c, int lanes) {
   kernel_input(k, "INPUT", node->in[0]);
   kernel_input(k, "WEIGHT", node->in[1]);
   kernel_writer(k, "write", SHAPE(c->rows, channels), lanes);
-  Text prefetches = {.arena = g->arena};
-  add_prefetches(k, k->root, channels, &(int){32}, &prefetches);
-  kernel_define(k, "PREFETCH_BIASES(i)", "(%svoid())", text_chars(&prefetches));
+  Epilogue epilogue = {.budget = 32, .prefetches = {.arena = g->arena}};
+  survey(k, k->root, &epilogue);
+  kernel_define(k, "PREFETCH_BIASES(i)", "(%svoid())", text_chars(&epilogue.prefetches));
+  // Rows go through the epilogue together to overlap their loads, at the price of longer code.
+  kernel_define(k, "MOST_BATCH", "%d", epilogue.has_residual ? 8 : 2);
 }
 
 // ---- On tensor cores
 
 typedef struct {
-  int rows, columns, warps;
-  int resident;  // this many blocks fit a multiprocessor
-  bool splits;
+  int rows, columns;
+  int warps, teams;  // each team of `warps` warps takes a part of the depth
+  int resident;      // this many blocks fit a multiprocessor
+  // With at least `split_from` slabs the depth may be split over a cluster, in parts of at least
+  // `least_slabs`. That costs 0.7 us, and a slab 0.13 us in half precision and 0.5 us in float32.
+  int split_from, least_slabs;
 } Tile;
 
-enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8, LEAST_SLABS = 3, LEAST_SPLIT_SLABS = 12 };
+// For many tiles; for about one on each multiprocessor; and for few.
+typedef struct {
+  Tile large, medium, small;
+} Tiles;
+
+static const Tiles hopper_half_tiles = {
+    {128, 128, 8, 1, 2}, {128, 128, 8, 1, 1, 12, 3}, {64, 32, 4, 1, 2, 12, 3}};
+// A warpgroup that multiplies floats idles while it splits them, so each block has two.
+static const Tiles hopper_float_tiles = {.large = {128, 64, 8, 1, 2},
+                                         .small = {64, 64, 4, 2, 1, 8, 2}};
+static const Tiles other_tiles = {.large = {128, 64, 4, 1, 2}, .small = {64, 32, 4, 2, 2}};
+
+enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8 };
 
 static bool accepts_product(const Target *target, Graph *g, Node *node) {
   (void)target;
@@ -107,13 +132,15 @@ static int64_t slab_count(const Kernel *k, const Geometry *c) {
   return ceil_div(c->depth * dtype_size(k->node->dtype), SLAB_BYTES);
 }
 
-// The narrowest tile that covers a group's outputs as often as `tile` does.
-static Tile narrowed(const Kernel *k, const Geometry *c, Tile tile) {
-  static const int widths[] = {8, 16, 24, 32, 48, 64, 96, 128, 192, 256};
+// The narrowest tile that covers a group's outputs as often as `tile` does, and suits the depth.
+static Tile fitted(const Kernel *k, const Geometry *c, Tile tile) {
+  static const int widths[] = {8, 16, 24, 32, 48, 64, 96, 128};
   int64_t needed = ceil_div(c->outputs, ceil_div(c->outputs, tile.columns));
   const int *width = widths;
   while (*width < needed || (!is_hopper(k) && *width % 16)) width++;
   tile.columns = *width;
+  tile.teams = (int)min64(tile.teams, slab_count(k, c));
+  if (slab_count(k, c) < tile.split_from) tile.split_from = 0;
   return tile;
 }
 
@@ -122,45 +149,84 @@ static Sym *tile_count(Graph *g, const Geometry *c, Tile tile) {
                    ceil_div(c->outputs, tile.columns) * c->groups);
 }
 
-static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
-  enum { RESERVED_BYTES = 1024, BARRIER_BYTES = 8 };
-  int stage_bytes = (tile.rows + tile.columns) * SLAB_BYTES;
-  int low_bytes = is_hopper(k) && k->node->dtype == F32 ? 2 * tile.columns * SLAB_BYTES : 0;
-  int sum_bytes = tile.rows * (tile.columns + 8) * (int)sizeof(float);
-  int behind = tile.splits ? sum_bytes + BARRIER_BYTES : 0;
-  int room = (k->target->gpu->shared_bytes + RESERVED_BYTES) / tile.resident - RESERVED_BYTES;
-  int64_t fitting = max64((room - low_bytes - behind) / stage_bytes, 2);
-  int stages = (int)min64(min64(fitting, MOST_STAGES), slab_count(k, c));
-  int front = (int)max64(stages * stage_bytes + low_bytes, sum_bytes);
-  const char *defines = arena_format(
-      k->g->arena,
-      "constexpr int TILE_M = %d, TILE_N = %d, WARPS = %d, STAGES = %d, RESIDENT = %d, "
-      "INBOX_AT = %d;\n#define SPLITS %d\n",
-      tile.rows, tile.columns, tile.warps, stages, tile.resident, front, tile.splits);
-  return (Variant){
-      .name = "conv",
-      .defines = defines,
-      .grid = {tile_count(k->g, c, tile)},
-      .threads = 32 * tile.warps,
-      .shared_bytes = tile.resident == 1 ? (int)max64(room, front + behind) : front + behind};
+static int room_of(const Kernel *k, int resident) {
+  enum { RESERVED_BYTES = 1024 };
+  return (k->target->gpu->shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES;
 }
 
-// Where `condition` holds. The blocks of a cluster split the depth, up to `most_blocks` in all.
-static void add_tile(Kernel *k, const Geometry *c, Tile tile, Sym *condition, int most_blocks) {
+static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
+  enum { BARRIER_BYTES = 16, TILE_ALIGNMENT = 1024 };
+  int stage_bytes = (tile.rows + tile.columns) * SLAB_BYTES;
+  int low_bytes = is_hopper(k) && k->node->dtype == F32 ? 2 * tile.columns * SLAB_BYTES : 0;
+  int row_bytes = (tile.columns + 8) * (int)sizeof(float);
+  int inbox_bytes = tile.split_from ? BARRIER_BYTES + (tile.rows + MOST_SPLIT) * row_bytes : 0;
+  int room = (room_of(k, tile.resident) - inbox_bytes) / tile.teams - low_bytes;
+  int64_t fitting = min64(max64(room / stage_bytes, 2), MOST_STAGES);
+  int stages = (int)min64(fitting, ceil_div(slab_count(k, c), tile.teams));
+  int team_bytes =
+      (int)align_up(max64(stages * stage_bytes + low_bytes, tile.rows * row_bytes), TILE_ALIGNMENT);
+  const char *defines = arena_format(
+      k->g->arena,
+      "constexpr int TILE_M = %d, TILE_N = %d, WARPS = %d, TEAMS = %d, STAGES = %d, RESIDENT = %d, "
+      "TEAM_BYTES = %d;\n#define SPLITS %d\n",
+      tile.rows, tile.columns, tile.warps, tile.teams, stages, tile.resident, team_bytes,
+      tile.split_from > 0);
+  return (Variant){.name = "conv",
+                   .defines = defines,
+                   .grid = {tile_count(k->g, c, tile)},
+                   .threads = 32 * tile.warps * tile.teams,
+                   .shared_bytes = tile.teams * team_bytes + inbox_bytes};
+}
+
+// Has each block take a multiprocessor to itself. Blocks that start while the kernel before still
+// runs would otherwise crowd onto the multiprocessors that it left idle.
+static Variant alone(const Kernel *k, Variant variant) {
+  variant.shared_bytes = (int)max64(variant.shared_bytes, room_of(k, 2) + SLAB_BYTES);
+  return variant;
+}
+
+// How many clusters of `blocks` blocks run at once. A cluster lies within one group of 16 or 18
+// multiprocessors, which leaves some out where a block has one to itself.
+static int64_t cluster_count(const Kernel *k, Tile tile, int blocks) {
+  static const int of_132[MOST_SPLIT + 1] = {0, 132, 66, 39, 30, 22, 17, 15, 15};
+  int multiprocessors = k->target->gpu->multiprocessors;
+  return tile.resident > 1 ? multiprocessors / blocks : of_132[blocks] * multiprocessors / 132;
+}
+
+// The variants of `tile` where `condition` holds, with the largest cluster that fits first.
+static void add_tile(Kernel *k, const Geometry *c, Tile tile, Sym *condition) {
   Graph *g = k->g;
-  int64_t slabs = slab_count(k, c);
-  tile.splits &= is_hopper(k) && slabs >= LEAST_SPLIT_SLABS;
   Variant variant = variant_of(k, c, tile);
-  for (int blocks = MOST_SPLIT; tile.splits && blocks > 1; blocks /= 2) {
+  if (tile.resident == 1) variant = alone(k, variant);
+  int blocks = tile.split_from ? (int)min64(MOST_SPLIT, slab_count(k, c) / tile.least_slabs) : 1;
+  for (; blocks > 1; blocks--) {
     Variant split = variant;
-    Sym *fits = sym_less(g, variant.grid[0], sym_int(g, most_blocks / blocks + 1));
+    Sym *fits = sym_less(g, variant.grid[0], sym_int(g, cluster_count(k, tile, blocks) + 1));
     split.condition = sym_mul(g, condition, fits);
     split.grid[1] = sym_int(g, blocks);
     split.cluster[0] = split.cluster[2] = 1, split.cluster[1] = blocks;
-    if (slabs >= (int64_t)blocks * LEAST_SLABS) kernel_variant(k, split);
+    kernel_variant(k, split);
   }
   variant.condition = condition;
   kernel_variant(k, variant);
+}
+
+static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
+  Graph *g = k->g;
+  int multiprocessors = k->target->gpu->multiprocessors;
+  Tile large = fitted(k, c, tiles->large);
+  Sym *count = tile_count(g, c, large);
+  Variant variant = variant_of(k, c, large), single = alone(k, variant);
+  variant.condition = sym_less(g, sym_int(g, multiprocessors), count);
+  kernel_variant(k, variant);
+  if (!tiles->medium.rows) {
+    single.condition = sym_less(g, sym_int(g, multiprocessors / 2), count);
+    kernel_variant(k, single);
+  } else if (slab_count(k, c) >= tiles->medium.split_from) {
+    add_tile(k, c, fitted(k, c, tiles->medium),
+             sym_less(g, sym_int(g, multiprocessors / 4), count));
+  }
+  add_tile(k, c, fitted(k, c, tiles->small), sym_int(g, 1));
 }
 
 static void build_product(Kernel *k) {
@@ -174,15 +240,8 @@ static void build_product(Kernel *k) {
   kernel_define(k, "IS_POINTWISE", "%d", is_pointwise);
   kernel_define(k, "EXACT", "%d", dtype == F32 && k->target->options->precision == PRECISION_EXACT);
   kernel_define(k, "HOPPER", "%d", is_hopper(k));
-  int multiprocessors = k->target->gpu->multiprocessors;
-  Tile large = {128, dtype == F32 || !is_hopper(k) ? 64 : 128, is_hopper(k) ? 8 : 4, 2};
-  Tile medium = {large.rows, large.columns, large.warps, 1, true}, small = {64, 32, 4, 2, true};
-  large = narrowed(k, &c, large), medium = narrowed(k, &c, medium), small = narrowed(k, &c, small);
-  Sym *tiles = tile_count(g, &c, large);
-  add_tile(k, &c, large, sym_less(g, sym_int(g, multiprocessors), tiles), 0);
-  if (slab_count(k, &c) >= LEAST_SPLIT_SLABS)
-    add_tile(k, &c, medium, sym_less(g, sym_int(g, multiprocessors / 4), tiles), multiprocessors);
-  add_tile(k, &c, small, sym_int(g, 1), multiprocessors);
+  const Tiles *hopper_tiles = dtype == F32 ? &hopper_float_tiles : &hopper_half_tiles;
+  add_tiles(k, &c, is_hopper(k) ? hopper_tiles : &other_tiles);
 }
 
 // ---- Directly
