@@ -75,6 +75,7 @@ def test_a_dequantized_weight_is_packed(random, dtype, block, has_zeros, transpo
     feeds = [{"x": normal(random, *[2][transposed:], rows, depth)} for rows in (1, 20)]
     proto = harness.model(nodes, feeds, "y", constants, opset=25, ir_version=13)
     harness.compare(proto, feeds, expected=lambda feed: [(feed["x"] @ weight).astype(F32)])
+    assert "packed_linear" in harness.lowered(proto, feeds[0])
 
 
 def test_scales_that_do_not_fit(random):

@@ -1,0 +1,81 @@
+"""Language models in the folders of onnxruntime-genai."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ._library import as_text, library_path
+from ._session import EP_NAME
+from ._status import status
+
+CONFIG = "genai_config.json"
+PAGED_TOKENS = 8192
+
+
+def genai() -> Any:
+    """The onnxruntime_genai module, with the provider registered in its own ONNX Runtime."""
+    try:
+        import onnxruntime_genai
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "onnxruntime-genai is not installed. Run: pip install 'onnxruntime-genai>=0.18'"
+        ) from error
+    try:
+        onnxruntime_genai.register_execution_provider_library(EP_NAME, library_path())
+    except RuntimeError as error:
+        if "already registered" not in str(error):
+            raise
+    return onnxruntime_genai
+
+
+def find_folder(name: str | os.PathLike[str]) -> Path:
+    """The model's folder, from its own path or that of a file in it."""
+    path = Path(name).expanduser()
+    folder = path.parent if path.is_file() else path
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(
+            f"there is no {folder / CONFIG}; name a folder that onnxruntime-genai's builder wrote"
+        )
+    return folder
+
+
+def paging(folder: Path) -> Any:
+    """The settings of the model's paged cache, or None."""
+    return _read_config(folder).get("engine", {}).get("dynamic_batching")
+
+
+def _read_config(folder: Path) -> Any:
+    try:
+        return json.loads((folder / CONFIG).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{folder / CONFIG} is not JSON: {error}") from error
+
+
+def _cache_settings(folder: Path) -> dict[str, Any]:
+    """genai's cache is host memory, which each step reads and writes whole, so it should be small."""
+    model, pages = _read_config(folder).get("model", {}), paging(folder)
+    if pages is None:
+        has_fixed_size = "sliding_window" in model.get("decoder", {})
+        return {} if has_fixed_size else {"search": {"past_present_share_buffer": False}}
+    tokens = min(model.get("context_length", PAGED_TOKENS), PAGED_TOKENS)
+    blocks = pages.get("num_blocks") or -(-tokens // (pages.get("block_size") or 256))
+    return {"engine": {"dynamic_batching": {"num_blocks": blocks}}}
+
+
+def genai_model(folder: str | os.PathLike[str], **options: Any) -> Any:
+    """An `onnxruntime_genai.Model` on this provider, whichever provider it was exported for."""
+    path, found, og = find_folder(folder), status(**options), genai()
+    if found.policy == "gpu" and not found.gpu_active:
+        raise RuntimeError(f"no GPU can be used: {found.warning}")
+    settings = _cache_settings(path)
+    config = og.Config(str(path))
+    config.overlay(json.dumps(settings))
+    config.clear_providers()
+    if found.policy != "off":
+        config.append_provider(EP_NAME)
+        for name, value in as_text(options).items():
+            config.set_provider_option(EP_NAME, name, value)
+    return og.Model(config)
