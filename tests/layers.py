@@ -50,6 +50,17 @@ class Builder:
         )
         return self.op("Reshape", mixed, ints(0, 0, heads * value_size))
 
+    def positions(self, x, axis):
+        """0, 1, .. along an axis of `x`, and their count."""
+        count = self.op("Gather", self.op("Shape", x), np.int64(axis))
+        return self.op("Range", np.int64(0), count, np.int64(1)), count
+
+    def triangle(self, query, key, axis):
+        """Which keys each query sees, if the last sees all."""
+        (queries, count), (keys, total) = self.positions(query, axis), self.positions(key, axis)
+        last = self.op("Unsqueeze", self.op("Add", queries, self.op("Sub", total, count)), ints(1))
+        return self.op("LessOrEqual", keys, last)
+
     def model(self, feeds, result):
         return model(self.nodes, feeds, result, self.constants, opset=14)
 

@@ -11,7 +11,8 @@ from onnx import TensorProto
 HEADS = 3
 # Batch, queries and keys: few queries, then keys split among blocks, then a full GPU.
 SIZES = [(2, 15, 33), (1, 17, 129), (2, 2, 31), (3, 1, 1)]
-SIZES += [(1, 130, 513), (1, 3, 1000), (2, 700, 577), (12, 70, 65), (40, 129, 128), (50, 64, 200)] * ON_GPU
+SIZES += [(2, 90, 200), (1, 130, 513), (1, 3, 300), (2, 700, 577), (2, 300, 256)] * ON_GPU
+SIZES += [(9, 90, 100), (40, 129, 128), (70, 64, 200)] * ON_GPU
 
 
 def attend(query, key, value, mask=0, heads=HEADS):
@@ -68,6 +69,18 @@ def test_sizes_and_masks(random, dtype, size, value_size, masker):
     compare(b.model(feeds, result), feeds, 5e-3 if dtype == F16 else 1e-5, expected)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(F32, 32), (F16, 32), (F16, 128)])
+def test_causal(random, dtype, size):
+    def masked(feed):
+        queries, keys = feed["q"].shape[1], feed["k"].shape[1]
+        return expected({**feed, "mask": np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)})
+
+    b, feeds = layers.Builder(random, dtype), [operands(random, dtype, size, *sizes) for sizes in SIZES]
+    mask = b.op("Where", b.triangle("q", "k", axis=1), 0.0, -np.inf)
+    proto = b.model(feeds, b.attention("q", "k", "v", mask, HEADS, size))
+    compare(proto, feeds, 5e-3 if dtype == F16 else 1e-5, masked)
+
+
 def test_bfloat16_operands_that_are_computed_as_they_are_read(random):
     feeds = [operands(random, F32, 64, *sizes) for sizes in SIZES]
     b = layers.Builder(random, bfloat16)
@@ -98,6 +111,14 @@ def test_scores_that_keep_rising(random, dtype):
         5e-2 if dtype == F16 else None,
         expected,
     )
+
+
+def test_a_small_constant_mask_for_each_query_or_key(random):
+    feed = operands(random, F16, 8, 2, 4, 6)
+    for shape in [(4, 6), (4, 1)]:
+        b, mask = layers.Builder(random, F16), normal(random, *shape, dtype=F16)
+        proto = b.model([feed], b.attention("q", "k", "v", b.constant(mask), HEADS, 8))
+        compare(proto, [feed], expected=lambda feed, mask=mask: expected({**feed, "mask": mask}))
 
 
 def test_float32_is_as_accurate_as_float32(random):

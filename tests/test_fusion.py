@@ -65,8 +65,8 @@ def test_products_of_infinities_and_the_largest_floats():
 @pytest.mark.parametrize("dtype", [F32, F16])
 @pytest.mark.parametrize("width", [1, 3, 32, 100, 384, 1026, 4096, 40000])
 def test_norm_and_softmax(random, dtype, width):
-    b = layers.Builder(random, dtype)
-    feeds = [{"x": normal(random, rows, width, dtype=dtype) + dtype(3)} for rows in (1, 7, 37)]
+    b, sizes = layers.Builder(random, dtype), [1, 7, 37] + [min(1500, 6_000_000 // width)] * ON_GPU
+    feeds = [{"x": normal(random, rows, width, dtype=dtype) + dtype(3)} for rows in sizes]
     outputs = [b.norm("x", width), b.op("Softmax", "x")]
     compare(b.model(feeds, " ".join(outputs)), feeds)
 
@@ -74,7 +74,7 @@ def test_norm_and_softmax(random, dtype, width):
 def test_softmax_of_changing_width(random):
     check(
         [node("Softmax", "x", "y")],
-        [{"x": normal(random, 5, width, scale=9)} for width in (1, 31, 256, 257, 3000)],
+        [{"x": normal(random, 5, width, scale=9)} for width in (1, 31, 256, 257, 2048, 2049, 20001)],
     )
 
 

@@ -28,15 +28,8 @@ def additive(b, fill=-1e4):
     return b.op("Where", padding(b), 0.0, fill)
 
 
-def positions(b, name):
-    size = b.op("Gather", b.op("Shape", name), np.int64(2))
-    return b.op("Range", np.int64(0), size, np.int64(1)), size
-
-
 def triangle(b):
-    (queries, count), (keys, total) = positions(b, "q"), positions(b, "k")
-    last = b.op("Unsqueeze", b.op("Add", queries, b.op("Sub", total, count)), ints(1))
-    return b.op("LessOrEqual", keys, last)
+    return b.triangle("q", "k", axis=2)
 
 
 def through_rank_3(b, x):
@@ -46,7 +39,7 @@ def through_rank_3(b, x):
 
 
 def always_true(b):
-    return b.op("GreaterOrEqual", b.op("Unsqueeze", positions(b, "q")[0], ints(1)), np.int64(0))
+    return b.op("GreaterOrEqual", b.op("Unsqueeze", b.positions("q", 2)[0], ints(1)), np.int64(0))
 
 
 def mask_where(b, visible, fill=-np.inf):

@@ -24,8 +24,10 @@ static Node *match_mean(Graph *g, Node *node) {
   if (!scaled && node->op != OP_DIV) return NULL;
   Node *sum = bare(scaled ? scaled : node->in[0]);
   if (sum->op != OP_REDUCE || sum->attrs.reduce.combine != OP_ADD) return NULL;
-  Sym *count = sym_exact_div(g, ir_size(g, sum->in[0]), ir_size(g, sum));
-  if (!count || !dtype_is_float(node->dtype)) return NULL;
+  Sym *count = sym_int(g, 1);
+  for (int i = 0; i < ir_rank(sum); i++)
+    if (sum->attrs.reduce.axes >> i & 1) count = sym_mul(g, count, sum->in[0]->shape.dim[i]);
+  if (!dtype_is_float(node->dtype)) return NULL;
   if (!scaled)
     return bare(node->in[1]) == ir_sym(g, node->dtype, count) ||
                    (sym_is_constant(count) && ir_is_number(node->in[1], (double)count->value))

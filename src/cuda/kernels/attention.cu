@@ -1,26 +1,19 @@
-// Flash attention with operands straight from memory into fragments: the shortest path for few
-// queries. Each warp takes 16 queries and every KEY_WARPS-th run of keys.
-//
-// The order of a sum's terms is free, and so is that of the output's columns. Both are chosen so
-// that a thread reads 16 bytes at once, and scores are already laid out as weights.
+// Flash attention by warp-wide products. Keys and values pass through shared memory in spans, two
+// at a time. Each warp takes 16 queries and every KEY_WARPS-th run of keys. With ONE_RUN there are
+// no more keys than one run for each.
 #include "attention.cuh"
 
 constexpr int QUERY_WARPS = WARPS / KEY_WARPS, ROWS = 16 * QUERY_WARPS, KEY_BLOCKS = RUN / 8;
-constexpr bool IS_FLOAT = sizeof(T) == 4;
-// A chunk of a head is four pieces, one for each part; one of a value is eight, one for each quad.
-constexpr int HEAD_CHUNKS = (Key::SIZE + 4 * PIECE - 1) / (4 * PIECE);
-constexpr int VALUE_CHUNKS = (Value::SIZE + 8 * PIECE - 1) / (8 * PIECE);
-// While registers suffice, all of a run's loads are under way before the first product.
-constexpr bool LOADS_EARLY = HEAD_CHUNKS <= 4 && VALUE_CHUNKS <= 2;
-constexpr bool MAY_SKIP = KEY_WARPS == 1 && !ONE_RUN;
+constexpr int STAGES = ONE_RUN ? 1 : 2;
+constexpr bool IS_FLOAT = sizeof(T) == 4, STAGES_MASK = MASKED && MASK_BY_KEY;
+constexpr bool MAY_SKIP = KEY_WARPS < 4 && !ONE_RUN;
 
-using Piece = Lanes<u32, 4>;
-
-template <int COUNT>
-__forceinline__ void set_word(Fragment<COUNT> &fragment, int i, u32 word) {
-  if (EXACT) fragment.set(i, __uint_as_float(word));
-  if (!EXACT) fragment.high[i] = IS_FLOAT ? word + 0x1000 : word;  // TF32 drops the low 13 bits
-}
+using QueryTile = Tile<Query, ROWS>;
+using KeyTile = Tile<Key, SPAN>;
+using ValueTile = Tile<Value, SPAN>;
+constexpr int HEAD_CHUNKS = KeyTile::PIECES / 4, COLUMN_BLOCKS = (Value::SIZE + 31) / 32 * 4;
+using Scores = float[KEY_BLOCKS][4];
+using Row = Partial<8 * COLUMN_BLOCKS, IS_FLOAT ? 4 : 8>;
 
 // Tensor cores round towards zero, so exact sums are kept outside them.
 template <int STEPS, class Right>
@@ -29,120 +22,175 @@ __forceinline__ void accumulate(float (&sum)[4], const Fragment<4> (&left)[STEPS
   EACH (i, 4) part[i] = EXACT ? 0 : sum[i];
   EACH (step, STEPS) {
     Fragment<2> right;
-    EACH (i, 2) set_word(right, i, word(step, i));
+    EACH (i, 2) {
+      const u32 bits = right.high[i] = word(step, i);
+      // The tensor cores cut it short. One operand that is rounded keeps the product exact.
+      if (EXACT)
+        right.low[i] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000));
+      if (!EXACT) right.take<T, false>(i, bits);
+    }
     multiply_add<T, EXACT>(part, left[step], right);
   }
   EACH (i, 4) sum[i] = EXACT ? sum[i] + part[i] : part[i];
 }
 
-struct Operands {
-  const Args &a;
-  const Place<ROWS> &at;
-  const int quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
-  Piece queries[HEAD_CHUNKS][2], keys[HEAD_CHUNKS][KEY_BLOCKS], values[VALUE_CHUNKS][KEY_BLOCKS][2];
-
-  template <class Operand>
-  __forceinline__ Piece load_by_key(Index key, int piece) {
-    return bit_cast<Piece>(load_piece<Operand>(a, at.batch, key, at.key_head, piece, key < KEYS));
+// The queries from row `top` of their tile against the keys from row `first` of theirs.
+__forceinline__ void score(Scores &scores, QueryTile queries, int top, KeyTile keys, int first) {
+  const u32 lane = threadIdx.x % 32;
+  EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] = -0.f;
+  EACH (chunk, HEAD_CHUNKS) {
+    u32 words[4];
+    Fragment<4> left[2];
+    EACH (step, 2) {
+      load_matrices(words, queries.address(top, lane % 16, 4 * chunk + 2 * step + lane / 16));
+      EACH (i, 4) left[step].take<T, EXACT>(i, words[i]);
+    }
+    EACH (j, KEY_BLOCKS) {
+      load_matrices(words, keys.address(first + 8 * j, lane % 8, 4 * chunk + lane / 8));
+      accumulate(scores[j], left, [&](int step, int i) { return words[2 * step + i]; });
+    }
   }
+}
 
-  __forceinline__ void load_queries(int chunk) {
-    EACH (half, 2)
-      queries[chunk][half] = bit_cast<Piece>(
-          load_piece<Query>(a, at.batch, at.rows[half], at.head, 4 * chunk + part, true));
+__forceinline__ void mix_halves(Sums<COLUMN_BLOCKS> &sums, const Scores &weights, ValueTile values,
+                                int first) {
+  const u32 lane = threadIdx.x % 32;
+  EACH (step, KEY_BLOCKS / 2) {
+    u32 left[4], b[4];
+    sums.round_weights(left, weights[2 * step], weights[2 * step + 1]);
+    EACH (n, (Value::SIZE + 15) / 16) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                   : "r"(values.address(first + 16 * step, lane % 16, 2 * n + lane / 16))
+                   : "memory");
+      EACH (i, 2) mma<T>(sums.mixed[2 * n + i], left, {b[2 * i], b[2 * i + 1]});
+    }
   }
+}
 
-  __forceinline__ void load_keys(Index first, int chunk) {
-    EACH (j, KEY_BLOCKS) keys[chunk][j] = load_by_key<Key>(first + 8 * j + quad, 4 * chunk + part);
-  }
-
-  __forceinline__ void load_values(Index first, int chunk) {
+// The order of the keys is free, and so is that of the columns. They are chosen so that scores are
+// already laid out as weights, and a thread reads 16 bytes at once: mixed[4 * chunk + e][2 * half +
+// c] is element e of piece 8 * chunk + 2 * part + c.
+__forceinline__ void mix_floats(Sums<COLUMN_BLOCKS> &sums, const Scores &weights, ValueTile values,
+                                int first) {
+  const u32 quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+  Fragment<4> left[KEY_BLOCKS];
+  EACH (i, 4 * KEY_BLOCKS) sums.totals[i % 4] += weights[i / 4][i % 4];
+  EACH (j, KEY_BLOCKS)
+    EACH (i, 4) left[j].take<T, EXACT>(i, __float_as_uint(weights[j][i % 2 * 2 + i / 2]));
+  EACH (chunk, COLUMN_BLOCKS / 4) {
+    const u32 piece = min(8 * chunk + quad, ValueTile::PIECES - 1);
+    Lanes<u32, 4> words[KEY_BLOCKS][2];
     EACH (j, KEY_BLOCKS)
       EACH (c, 2)
-        values[chunk][j][c] = load_by_key<Value>(first + 8 * j + 2 * part + c, 8 * chunk + quad);
+        words[j][c] =
+            load<4>(in_shared<u32>(values.address(first + 8 * j, 2 * part + c, piece)), 0);
+    EACH (e, 4)
+      accumulate(sums.mixed[4 * chunk + e], left,
+                 [&](int j, int c) { return words[j][c].lanes[e]; });
+  }
+}
+
+// The spans in shared memory. A mask that is the same for all queries lies there too.
+struct Spans {
+  const Args &a;
+  const Place<ROWS> &at;
+  const u32 start;
+  const Index end = keys_seen(a, at.top + ROWS - 1);
+
+  __forceinline__ KeyTile keys(int stage) const {
+    return {start + stage * (KeyTile::BYTES + ValueTile::BYTES)};
+  }
+  __forceinline__ ValueTile values(int stage) const { return {keys(stage).start + KeyTile::BYTES}; }
+  __forceinline__ float *mask(int stage) const {
+    return in_shared<float>(keys(STAGES).start) + stage * SPAN;
   }
 
-  __forceinline__ void score(Index first, float (&scores)[KEY_BLOCKS][4]) {
-    EACH (chunk, HEAD_CHUNKS) {
-      if (!LOADS_EARLY) load_queries(chunk), load_keys(first, chunk);
-      Fragment<4> left[2];
-      EACH (step, 2)
-        EACH (i, 4) set_word(left[step], i, queries[chunk][i % 2].lanes[2 * step + i / 2]);
-      EACH (j, KEY_BLOCKS)
-        accumulate(scores[j], left,
-                   [&](int step, int i) { return keys[chunk][j].lanes[2 * step + i]; });
+  __forceinline__ void fetch(int stage, Index first) const {
+    if (ONE_RUN || first < end) {
+      keys(stage).fill(a, at.batch, at.key_head, first, end);
+      if (ONE_RUN) commit_copies();
+      values(stage).fill(a, at.batch, at.key_head, first, end);
     }
+    commit_copies();
   }
 
-  // mixed[PIECE * chunk + e][2 * half + c] is element e of piece 8 * chunk + 2 * part + c.
-  __forceinline__ void mix(Index first, const float (&weights)[KEY_BLOCKS][4],
-                           float (&mixed)[VALUE_CHUNKS * PIECE][4]) {
-    Fragment<4> left[IS_FLOAT ? KEY_BLOCKS : KEY_BLOCKS / 2];
-    if constexpr (IS_FLOAT) {
-      EACH (j, KEY_BLOCKS)
-        EACH (i, 4) set_word(left[j], i, __float_as_uint(weights[j][i % 2 * 2 + i / 2]));
-    } else {
-      EACH (j, KEY_BLOCKS / 2) pack_weights(left[j].high, weights[2 * j], weights[2 * j + 1]);
-    }
-    EACH (chunk, VALUE_CHUNKS) {
-      if (!LOADS_EARLY) load_values(first, chunk);
-      EACH (e, PIECE)
-        accumulate(mixed[PIECE * chunk + e], left, [&](int step, int i) {
-          if constexpr (IS_FLOAT) return values[chunk][step][i].lanes[e];
-          const Piece(&pair)[2] = values[chunk][2 * step + i];
-          return __byte_perm(pair[0].lanes[e / 2], pair[1].lanes[e / 2], e % 2 ? 0x7632 : 0x5410);
-        });
+  template <int COUNT>
+  __forceinline__ void fetch_masks(int stage, Index first) const {
+    for (u32 i = threadIdx.x; STAGES_MASK && i < COUNT * SPAN / MASK_LANES; i += THREADS) {
+      const Index group = first / MASK_LANES + i;
+      Lanes<float, MASK_LANES> added;
+      EACH (c, MASK_LANES) added.lanes[c] = -INFINITY;
+      if (group < KEYS / MASK_LANES) read_added(a, at.batch, at.head, 0, group, added.lanes);
+      store(mask(stage), i, added);
     }
   }
 };
 
-using Row = Partial<VALUE_CHUNKS * 8 * PIECE, 4>;
-using RunningSums = Sums<VALUE_CHUNKS * PIECE>;
-
-__forceinline__ void save(const RunningSums &sums, Row *rows) {
-  const int quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
-  EACH (half, 2) {
-    Row &own = rows[quad + 8 * half];
-    const float2 statistics = sums.statistics(half);
-    if (!part) own.statistics = statistics;
-    EACH (chunk, VALUE_CHUNKS)
-      EACH (c, 2) {
-        Lanes<float, PIECE> piece;
-        EACH (e, PIECE) piece.lanes[e] = sums.mixed[PIECE * chunk + e][2 * half + c];
-        if ((8 * chunk + 2 * part + c) * PIECE < Value::SIZE)
-          store(own.mixed, 8 * chunk + 2 * part + c, piece);
-      }
+// One run: `offset` keys into the span that begins at `first`.
+__forceinline__ void attend(const Spans &spans, int stage, Index first, int offset,
+                            QueryTile queries, int top, Sums<COLUMN_BLOCKS> &sums) {
+  const Args &a = spans.a;
+  const float *const mask = spans.mask(stage) + offset;
+  if constexpr (STAGES_MASK && MAY_SKIP) {
+    bool is_hidden = true;
+    EACH (i, (RUN + 31) / 32) is_hidden &= mask[(32 * i + threadIdx.x % 32) % RUN] == -INFINITY;
+    if (__all_sync(~0u, is_hidden)) return;
   }
+  Masks<KEY_BLOCKS> masks;
+  if (MASKED && !STAGES_MASK) masks.read(a, spans.at, first + offset);
+  if (STAGES_MASK) masks.take(mask);
+  Scores scores;
+  score(scores, queries, top, spans.keys(stage), offset);
+  if (MASKED) masks.apply(a, scores);
+  if (CAUSAL || !STAGES_MASK) hide_unseen(a, spans.at, first + offset, scores);
+  if (!sums.weigh<MAY_SKIP, ONE_RUN>(a, scores)) return;
+  if (ONE_RUN) await_copies<0>(), __syncthreads();
+  if (!ONE_RUN) sums.rescale();
+  if (IS_FLOAT) mix_floats(sums, scores, spans.values(stage), offset);
+  if (!IS_FLOAT) mix_halves(sums, scores, spans.values(stage), offset);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) attention(const __grid_constant__ Args a) {
-  extern __shared__ Row partials[][ROWS];
-  const int key_warp = threadIdx.x / 32 % KEY_WARPS,
-            query_warp = threadIdx.x / 32 / KEY_WARPS % QUERY_WARPS;
-  const Place<ROWS> at(a, query_warp);
-  const Index top = at.top + 16 * query_warp, end = top < QUERIES ? keys_seen(a, top + 15) : 0;
-  await_inputs_after(a, at.batch | at.key_head | at.rows[1]);
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    attention(const __grid_constant__ Args a) {
+  extern __shared__ __align__(128) u8 memory[];
+  const int key_warp = threadIdx.x / 32 % KEY_WARPS;
+  const int top = threadIdx.x / 32 / KEY_WARPS % QUERY_WARPS * 16;
+  const Place<ROWS> at(a, top / 16);
+  const QueryTile queries = {shared_address(memory)};
+  const Spans spans = {a, at, queries.start + QueryTile::BYTES};
+  const Index end = at.top + top < QUERIES ? keys_seen(a, at.top + top + 15) : 0;
+  await_inputs_after(a, at.batch | at.key_head | at.top);
 
-  Operands operands{a, at};
-  RunningSums sums;
-  EACH (chunk, LOADS_EARLY * HEAD_CHUNKS) operands.load_queries(chunk);
-#pragma unroll 1
-  for (Index first = key_warp * RUN; ONE_RUN || first < end; first += KEY_WARPS * RUN) {
-    Masks<KEY_BLOCKS> masks = {};
-    EACH (chunk, LOADS_EARLY * HEAD_CHUNKS) operands.load_keys(first, chunk);
-    EACH (chunk, LOADS_EARLY * VALUE_CHUNKS) operands.load_values(first, chunk);
-    if (MASKED) masks.read(a, at, first);
-    float scores[KEY_BLOCKS][4] = {};
-    operands.score(first, scores);
-    if (MASKED) masks.apply(a, scores);
-    hide_unseen(a, at, first, scores);
-    if (!sums.weigh<MAY_SKIP, ONE_RUN>(a, scores)) continue;
-    if (!ONE_RUN) sums.rescale();
-    operands.mix(first, scores, sums.mixed);
-    if (ONE_RUN) break;
+  queries.fill(a, at.batch, at.head, at.top, QUERIES);
+  EACH (stage, STAGES) spans.fetch(stage, stage * SPAN);
+  spans.fetch_masks<STAGES>(0, 0);
+  Sums<COLUMN_BLOCKS> sums;
+  if (ONE_RUN) {
+    await_copies<1>();
+    __syncthreads();
+    attend(spans, 0, 0, key_warp * RUN, queries, top, sums);
   }
-  save(sums, partials[key_warp] + 16 * query_warp);
+#pragma unroll 1
+  for (Index first = 0; !ONE_RUN && first < spans.end; first += SPAN) {
+    const int stage = first / SPAN % 2;
+    await_copies<1>();
+    __syncthreads();
+#pragma unroll 1
+    for (int offset = key_warp * RUN; offset < SPAN && first + offset < end;
+         offset += KEY_WARPS * RUN)
+      attend(spans, stage, first, offset, queries, top, sums);
+    const Index next = first + 2 * SPAN;
+    if (next < spans.end) __syncthreads();
+    spans.fetch(stage, next);
+    if (next < spans.end) spans.fetch_masks<1>(stage, next);
+  }
+  await_copies<0>();
   __syncthreads();
-  write_results<KEY_WARPS>(a, at, KEY_WARPS, threadIdx.x, 32 * WARPS,
+
+  Row(*const partials)[ROWS] = reinterpret_cast<Row(*)[ROWS]>(memory);
+  sums.save(partials[key_warp] + top);
+  __syncthreads();
+  write_results<KEY_WARPS>(a, at, KEY_WARPS, 0, 1,
                            [&](int part, int row) { return &partials[part][row]; });
 }

@@ -7,52 +7,91 @@
 #include "await.cuh"
 #include "mma.cuh"
 
+constexpr int THREADS = 32 * WARPS;
 constexpr int PIECE = 16 / sizeof(T);  // elements that move in one access
 constexpr float LOG2E = 1.44269504f;
 
-// A view of memory has addresses. Anything else is computed as it is read.
-#define OPERAND(Name, NAME, reader)                                                            \
-  struct Name {                                                                                \
-    static constexpr int SIZE = NAME##_SIZE, LANES = NAME##_LANES;                             \
-    static constexpr bool IS_VIEW = NAME##_IS_VIEW;                                            \
-    static __forceinline__ const T *row(const Args &a, Index batch, Index token, Index head) { \
-      return NAME + (NAME##_OFFSET + batch * NAME##_STRIDE_0 + head * NAME##_STRIDE_2 +        \
-                     token * NAME##_STRIDE_1);                                                 \
-    }                                                                                          \
-    static __forceinline__ Index stride(const Args &a) { return NAME##_STRIDE_1; }             \
-    static __forceinline__ void read(const Args &a, Index batch, Index token, Index head,      \
-                                     Index group, float (&out)[LANES]) {                       \
-      reader(a, batch, token, head, group, out);                                               \
-    }                                                                                          \
+// A view of memory has strides, and perhaps aligned pieces. Anything else is computed as it is
+// read.
+#define OPERAND(Name, NAME)                                                                     \
+  struct Name {                                                                                 \
+    static constexpr int SIZE = NAME##_SIZE, LANES = NAME##_LANES;                              \
+    static constexpr bool HAS_PIECES = NAME##_HAS_PIECES;                                       \
+    static __forceinline__ const T *row(const Args &a, Index batch, Index token, Index head) {  \
+      return NAME + (NAME##_OFFSET + batch * NAME##_STRIDE_0 + head * NAME##_STRIDE_2 +         \
+                     token * NAME##_STRIDE_1);                                                  \
+    }                                                                                           \
+    static __forceinline__ Index stride(const Args &a) { return NAME##_STRIDE_1; }              \
+    static __forceinline__ void read(const Args &a, Index batch, Index token, Index head,       \
+                                     Index group, float (&out)[LANES]) {                        \
+      EACH (i, LANES)                                                                           \
+        out[i] = NAME##_IS_STRIDED                                                              \
+                     ? widen(row(a, batch, token, head)[(group * LANES + i) * NAME##_STRIDE_3]) \
+                     : 0;                                                                       \
+      NAME##_COMPUTE(a, batch, token, head, group, out);                                        \
+    }                                                                                           \
   }
-OPERAND(Query, QUERY, read_QUERY);
-OPERAND(Key, KEY, read_KEY);
-OPERAND(Value, VALUE, read_VALUE);
+OPERAND(Query, QUERY);
+OPERAND(Key, KEY);
+OPERAND(Value, VALUE);
 
-// Elements past the end of the head are zeros, as is all unless `is_wanted`. The load is volatile
-// so that it is not moved down to its first use.
-template <class Operand>
-__forceinline__ uint4 load_piece(const Args &a, Index batch, Index token, Index head, int piece,
-                                 bool is_wanted) {
-  constexpr int LANES = Operand::LANES;
-  if constexpr (Operand::IS_VIEW) {
-    uint4 v = {};
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4];}"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "l"(Operand::row(a, batch, token, head) + piece * PIECE),
-                   "r"(u32(is_wanted && piece * PIECE < Operand::SIZE)));
-    return v;
-  }
-  Lanes<T, PIECE> elements = {};
-  EACH (i, PIECE / LANES) {
-    const int group = piece * (PIECE / LANES) + i;
-    if (!is_wanted || group * LANES >= Operand::SIZE) continue;
-    float read[LANES];
-    Operand::read(a, batch, token, head, group, read);
-    EACH (lane, LANES) elements.lanes[i * LANES + lane] = convert<T>(read[lane]);
-  }
-  return bit_cast<uint4>(elements);
+template <class E>
+__forceinline__ E *in_shared(u32 address) {
+  return static_cast<E *>(__cvta_shared_to_generic(address));
 }
+
+// COUNT rows in shared memory, as panels of 64 or 128 bytes, swizzled as the tensor cores expect.
+template <class Operand, int COUNT>
+struct Tile {
+  static constexpr int PIECES = (Operand::SIZE * sizeof(T) + 63) / 64 * 4;
+  static constexpr int BYTES = COUNT * PIECES * 16;
+  static constexpr int PANEL = PIECES % 8 ? 64 : 128, PANEL_PIECES = PANEL / 16;
+  u32 start;
+
+  // Of row `top` + `row`, where `top` is a multiple of 8.
+  __forceinline__ u32 address(u32 top, u32 row, u32 piece) const {
+    const u32 plain = row * PANEL + piece % PANEL_PIECES * 16;
+    return start + (piece / PANEL_PIECES * COUNT + top) * PANEL +
+           (plain ^ (plain >> 3 & (PANEL - 16)));
+  }
+
+  // Tokens from `end` on are zeros, as are elements past the end of the head.
+  __forceinline__ void fill(const Args &a, Index batch, Index head, Index first, Index end) const {
+    constexpr int STEP = THREADS / PANEL_PIECES;
+    static_assert(STEP % 8 == 0);
+    const u32 row = threadIdx.x / PANEL_PIECES, column = threadIdx.x % PANEL_PIECES;
+    const T *const from = Operand::row(a, batch, first + row, head) + column * PIECE;
+    EACH (i, (COUNT + STEP - 1) / STEP)
+      EACH (panel, PIECES / PANEL_PIECES) {
+        if (COUNT % STEP && row + i * STEP >= COUNT) return;
+        const u32 piece = panel * PANEL_PIECES + column;
+        const u32 to = address(panel * COUNT + i * STEP, row, column);
+        const Index token = first + row + i * STEP;
+        const bool is_inside = token < end && piece * PIECE < Operand::SIZE;
+        if constexpr (Operand::HAS_PIECES) {
+          copy_async(to, from + (i * STEP * u64(Operand::stride(a)) + panel * PANEL_PIECES * PIECE),
+                     is_inside);
+        } else {
+          store(in_shared<T>(to), 0, gather(a, batch, token, head, piece, is_inside));
+        }
+      }
+  }
+
+  // It has no branch, so that all its loads are under way together.
+  static __forceinline__ Lanes<T, PIECE> gather(const Args &a, Index batch, Index token, Index head,
+                                                int piece, bool is_inside) {
+    constexpr int LANES = Operand::LANES;
+    Lanes<T, PIECE> elements;
+    EACH (i, PIECE / LANES) {
+      const int group = piece * (PIECE / LANES) + i;
+      const bool exists = is_inside && group * LANES < Operand::SIZE;
+      float read[LANES];
+      Operand::read(a, batch, is_inside ? token : 0, head, exists ? group : 0, read);
+      EACH (lane, LANES) elements.lanes[i * LANES + lane] = convert<T>(exists ? read[lane] : 0);
+    }
+    return elements;
+  }
+};
 
 __forceinline__ u32 pack(float low, float high) {
   u32 pair = 0;
@@ -61,14 +100,6 @@ __forceinline__ u32 pack(float low, float high) {
   if constexpr (same_type<T, bf16>)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
-}
-
-// Two blocks of weights as the left operand of a half-precision product.
-__forceinline__ void pack_weights(u32 (&out)[4], const float (&first)[4], const float (&next)[4]) {
-  EACH (half, 2) {
-    out[half] = pack(first[2 * half], first[2 * half + 1]);
-    out[2 + half] = pack(next[2 * half], next[2 * half + 1]);
-  }
 }
 
 // How many keys, from the first on, a query may see.
@@ -95,7 +126,23 @@ struct Place {
 
 // ---- Masks. With one, scores are scaled as it is applied; without, only in their exponents.
 
-#define EXPONENT_UNIT (MASKED ? LOG2E : SCALE * LOG2E)
+// A mask that is the same for all queries takes scores straight to powers of two.
+#define MASK_UNIT (MASK_BY_KEY ? LOG2E : 1)
+#define EXPONENT_UNIT (MASKED ? LOG2E / MASK_UNIT : SCALE * LOG2E)
+
+// The mask for one group of keys, in MASK_UNIT. Numbers that absorb any score only keep their
+// order, as they might overflow.
+__forceinline__ void read_added(const Args &a, Index batch, Index head, Index query, Index group,
+                                float (&out)[MASK_LANES]) {
+  float mask[MASK_LANES];
+  read_mask(a, MASK_AT(batch, head, query, group), mask);
+  EACH (c, MASK_LANES)
+    out[c] = MASK_BY_KEY ? fmaf(fminf(fmaxf(mask[c], -1e30f), 1e30f), LOG2E - 1, mask[c]) : mask[c];
+}
+
+__forceinline__ float masked(const Args &a, float score, bool is_kept, float added) {
+  return fmaf(is_kept ? score : 0, SCALE * MASK_UNIT, added);
+}
 
 template <int BLOCKS>
 struct Masks {
@@ -111,17 +158,24 @@ struct Masks {
           const Index group = min(key / MASK_LANES, KEYS / MASK_LANES - 1);
           float mask[MASK_LANES];
           bool keep[MASK_LANES];
-          read_mask(a, at.batch, at.head, at.rows[half], group, mask);
-          read_keep(a, at.batch, at.head, at.rows[half], group, keep);
+          read_added(a, at.batch, at.head, at.rows[half], group, mask);
+          read_keep(a, KEEP_AT(at.batch, at.head, at.rows[half], group), keep);
           EACH (c, MASK_LANES) added[j][half][i + c] = mask[c], kept[j][half][i + c] = keep[c];
         }
+  }
+
+  // One number for each key, in shared memory.
+  __forceinline__ void take(const float *by_key) {
+    EACH (j, BLOCKS) {
+      const Lanes<float, 2> pair = load<2>(by_key, 4 * j + threadIdx.x % 4);
+      EACH (i, 4) added[j][i / 2][i % 2] = pair.lanes[i % 2], kept[j][i / 2][i % 2] = true;
+    }
   }
 
   __forceinline__ void apply(const Args &a, float (&scores)[BLOCKS][4]) const {
     EACH (j, BLOCKS)
       EACH (i, 4)
-        scores[j][i] =
-            fmaf(kept[j][i / 2][i % 2] ? scores[j][i] : 0, SCALE, added[j][i / 2][i % 2]);
+        scores[j][i] = masked(a, scores[j][i], kept[j][i / 2][i % 2], added[j][i / 2][i % 2]);
   }
 };
 
@@ -163,7 +217,7 @@ __forceinline__ float weight(const Args &a, float score, float base) {
 // 8 bits smaller, so that the sums are seldom scaled again.
 template <int COLUMN_BLOCKS>
 struct Sums {
-  float base[2] = {-INFINITY, -INFINITY}, total[2] = {}, mixed[COLUMN_BLOCKS][4] = {};
+  float base[2] = {-INFINITY, -INFINITY}, totals[4] = {}, mixed[COLUMN_BLOCKS][4] = {};
   float factors[2];
   bool has_moved;
 
@@ -193,26 +247,57 @@ struct Sums {
       // Only the range of float16 keeps the rounding of this product harmless.
       constexpr bool IS_FUSED = !MASKED && same_type<T, f16>;
       const float shift = -finite_base(base[half]) * EXPONENT_UNIT;
-      float pair[2] = {IS_FIRST ? -0.f : total[half] * factors[half], -0.f};
       EACH (j, BLOCKS)
         EACH (c, 2) {
           float &score = scores[j][2 * half + c];
-          pair[c] += score = IS_FUSED ? power_of_two(fmaf(score, EXPONENT_UNIT, shift))
-                                      : weight(a, score, base[half]);
+          score = IS_FUSED ? power_of_two(fmaf(score, EXPONENT_UNIT, shift))
+                           : weight(a, score, base[half]);
         }
-      total[half] = pair[0] + pair[1];
     }
     return true;
   }
 
   __forceinline__ void rescale() {
     if (!has_moved) return;
-    EACH (n, COLUMN_BLOCKS)
-      EACH (i, 4) mixed[n][i] *= factors[i / 2];
+    EACH (i, 4) {
+      totals[i] *= factors[i / 2];
+      EACH (n, COLUMN_BLOCKS) mixed[n][i] *= factors[i / 2];
+    }
   }
 
-  __forceinline__ float2 statistics(int half) const {
-    return {base[half], warp_combine<4>(total[half], Sum())};
+  // Two blocks of weights as the left operand of a half-precision product. They are totalled as
+  // rounded, by a product with ones, so that their errors largely cancel.
+  __forceinline__ void round_weights(u32 (&out)[4], const float (&first)[4],
+                                     const float (&next)[4]) {
+    EACH (half, 2) {
+      out[half] = pack(first[2 * half], first[2 * half + 1]);
+      out[2 + half] = pack(next[2 * half], next[2 * half + 1]);
+    }
+    constexpr u32 ONES = same_type<T, f16> ? 0x3c003c00 : 0x3f803f80;
+    mma<T>(totals, out, {ONES, ONES});
+  }
+
+  // To the warp's 16 rows of `Partial`. The columns of floats are in the order of mix_floats.
+  template <class Row>
+  __forceinline__ void save(Row *rows) const {
+    const int quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
+    EACH (half, 2) {
+      Row &own = rows[quad + 8 * half];
+      const int i = 2 * half;
+      const float total =
+          sizeof(T) == 2 ? totals[i] : warp_combine<4>(totals[i] + totals[i + 1], Sum());
+      if (!part) own.statistics = {base[half], total};
+      if constexpr (sizeof(T) == 4) {
+        EACH (chunk, COLUMN_BLOCKS / 4)
+          EACH (c, 2) {
+            Lanes<float, 4> piece;
+            EACH (e, 4) piece.lanes[e] = mixed[4 * chunk + e][i + c];
+            store(own.mixed, 8 * chunk + 2 * part + c, piece);
+          }
+      } else {
+        EACH (n, COLUMN_BLOCKS) store<2>(own.mixed, 4 * n + part, {{mixed[n][i], mixed[n][i + 1]}});
+      }
+    }
   }
 };
 
@@ -243,11 +328,11 @@ __forceinline__ void attend_plainly(const Args &a, const Place<ROWS> &at, Index 
       Key::read(a, at.batch, key, at.key_head, i, k);
       EACH (e, Key::LANES) score += q[e] * k[e];
     }
-    read_mask(a, at.batch, at.head, query, key / MASK_LANES, mask);
-    read_keep(a, at.batch, at.head, query, key / MASK_LANES, keep);
+    read_added(a, at.batch, at.head, query, key / MASK_LANES, mask);
+    read_keep(a, KEEP_AT(at.batch, at.head, query, key / MASK_LANES), keep);
     Value::read(a, at.batch, key, at.key_head, group, v);
     EACH (c, MASK_LANES)
-      if (MASKED && key % MASK_LANES == c) score = fmaf(keep[c] ? score : 0, SCALE, mask[c]);
+      if (MASKED && key % MASK_LANES == c) score = masked(a, score, keep[c], mask[c]);
     const float larger = fmaxf(base, score);
     const float earlier = weight(a, base, larger), own = weight(a, score, larger);
     base = larger;
@@ -257,14 +342,17 @@ __forceinline__ void attend_plainly(const Args &a, const Place<ROWS> &at, Index 
 }
 
 // Merges `parts` partial sums of each query, which `locate(part, row)` finds, and writes the
-// result. `threads` threads share the work, and this is the one numbered `thread`.
+// result. `blocks` blocks share the work, and this is the one numbered `block`.
 template <int MOST_PARTS, int ROWS, class Locate>
-__forceinline__ void write_results(const Args &a, const Place<ROWS> &at, int parts, u32 thread,
-                                   u32 threads, Locate locate) {
+__forceinline__ void write_results(const Args &a, const Place<ROWS> &at, int parts, u32 block,
+                                   u32 blocks, Locate locate) {
   constexpr int LANES = RESULT_LANES, GROUPS = Value::SIZE / LANES;
-  const u32 count = min(Index(ROWS), QUERIES - at.top) * GROUPS;
-  for (u32 n = thread; n < count; n += threads) {
-    const int row = n / GROUPS, group = n % GROUPS;
+  constexpr int TOGETHER = sizeof(T) == 4 ? 1 : MOST_PARTS == 1 ? 4 : 2;
+#pragma unroll TOGETHER
+  for (u32 first = block * THREADS; first < ROWS * GROUPS; first += blocks * THREADS) {
+    const u32 n = first + threadIdx.x, row = min(n / GROUPS, ROWS - 1), group = n % GROUPS;
+    const bool exists =
+        (ROWS * GROUPS % THREADS == 0 || n < ROWS * GROUPS) && at.top + row < QUERIES;
     float2 statistics[MOST_PARTS];
     Lanes<float, LANES> sums[MOST_PARTS];
     EACH (p, MOST_PARTS) {
@@ -282,11 +370,12 @@ __forceinline__ void write_results(const Args &a, const Place<ROWS> &at, int par
     if constexpr (sizeof(T) == 4) {
       bool has_nan = false;
       EACH (e, LANES) has_nan |= mixed[e] != mixed[e];
-      if (__builtin_expect(has_nan, 0)) attend_plainly(a, at, at.top + row, group, total, mixed);
+      if (__builtin_expect(has_nan && exists, 0))
+        attend_plainly(a, at, at.top + row, group, total, mixed);
     }
     const bool is_zero = ZERO_NAN_ROWS ? !(total > 0) : ZERO_MASKED_ROWS && total == 0;
     const float inverse = __fdividef(1, total);
     EACH (e, LANES) mixed[e] = is_zero ? 0 : mixed[e] * inverse;
-    write(a, at.batch, at.top + row, at.head, group, mixed);
+    if (exists) write(a, at.batch, at.top + row, at.head, group, mixed);
   }
 }

@@ -1,17 +1,19 @@
 // Attention in one kernel, with no matrix of scores in memory.
 //
 // Floor for one short sequence: one launch and one trip to L2, about 1.3 us. There the warps of a
-// block share 16 queries and split the keys (kernels/attention.cu). For a batch of short sequences
-// it is one pass over the operands and the result; for long ones, 256 cycles of a multiprocessor
-// for each 64 x 64 scores, in exponentials and, at head size 64, also in products. Half precision
-// then goes through shared memory (kernels/attention_tiles.cu).
+// block share 16 queries and split the keys. For a batch of short sequences it is one pass over the
+// operands and the result. For long ones it is 256 cycles of a multiprocessor for each 64 x 64
+// scores: in exponentials and, at head size 64, also in products.
 #include "cuda/strided.h"
 
-enum { MOST_HEAD_SIZE = 256, WARP_QUERIES = 16, TILE_KEYS = 64, MOST_SPLITS = 6 };
+enum { MOST_HEAD_SIZE = 256, WARP_QUERIES = 16 };
+enum { TILE_KEYS = 64, MOST_SPLITS = 4, LONG_KEYS = 256 };  // of kernels/attention_hopper.cu
+// Half of what a multiprocessor of Hopper has, so that the next kernel can start beside this one.
+enum { HALF_OF_SHARED = 113 * 1024 };
 
 static bool accepts(const Target *target, Graph *g, Node *node) {
   (void)target;
-  if (node->dtype == F64) return false;
+  if (node->dtype == F64 || (node->count > 3 && node->in[3]->dtype == F64)) return false;
   for (int i = 1; i <= 2; i++) {
     Sym *size = ir_dim(g, node->in[i], 3);
     if (guard_less(g, sym_int(g, MOST_HEAD_SIZE), size)) return false;
@@ -34,55 +36,90 @@ static Sym *exceeds(Kernel *k, Sym *count, int64_t bound) {
   return sym_less(k->g, sym_int(k->g, bound), count);
 }
 
-static void add_direct(Kernel *k, Sym *condition, int warps, int key_warps, int run,
-                       bool is_one_run) {
-  int columns = (int)align_up(value_size(k), 128 / dtype_size(k->node->dtype));
-  int warp_bytes = WARP_QUERIES * (columns + 4) * (int)sizeof(float);
-  while (warps * warp_bytes > k->target->gpu->shared_bytes) warps /= 2;
-  key_warps = (int)min64(key_warps, warps);
-  if (is_one_run) {
-    Sym *fits = sym_less(k->g, key_count(k), sym_int(k->g, key_warps * run + 1));
-    condition = condition ? sym_mul(k->g, condition, fits) : fits;
-  }
-  const char *defines = arena_format(
-      k->g->arena, "constexpr int WARPS = %d, KEY_WARPS = %d, RUN = %d, ONE_RUN = %d;\n", warps,
-      key_warps, run, is_one_run);
-  kernel_variant(k, (Variant){condition,
-                              "attention",
-                              defines,
-                              {block_count(k, WARP_QUERIES * warps / key_warps)},
-                              32 * warps,
-                              warps * warp_bytes});
+static Sym *within(Kernel *k, Sym *count, int64_t bound) {
+  return sym_less(k->g, count, sym_int(k->g, bound + 1));
 }
 
-static void add_tiles(Kernel *k, Sym *condition) {
+static int row_bytes(const Kernel *k, int size) {
+  return (int)align_up((size_t)size * dtype_size(k->node->dtype), 64);
+}
+
+// The tiles, or the partial sums that then take their place.
+static int shared_bytes(const Kernel *k, int warps, int queries, int keys) {
+  int tiles = (queries + keys) * row_bytes(k, head_size(k)) + keys * row_bytes(k, value_size(k));
+  int sums = warps * WARP_QUERIES * ((int)align_up(value_size(k), 32) + 8);
+  return (int)max64(tiles, sums * (int)sizeof(float));
+}
+
+// How kernels/attention.cu divides its work.
+typedef struct {
+  int key_warps, run, span;
+  bool is_one_run;
+  // Blocks that start early crowd on the multiprocessors that the kernel before leaves idle. With
+  // this each claims too much memory to share one, which saves up to 2 us.
+  bool is_alone;
+  int resident;  // blocks that the registers of a multiprocessor must hold
+  int warps;
+} Split;
+
+static int split_queries(const Split *s) { return WARP_QUERIES * s->warps / s->key_warps; }
+
+static int split_bytes(const Kernel *k, const Split *s) {
+  int keys = s->is_one_run ? s->span : 2 * s->span;
+  return shared_bytes(k, s->warps, split_queries(s), keys) + keys * (int)sizeof(float);
+}
+
+// Wide heads take fewer keys at once, and then fewer queries.
+static void shrink(Split *s) {
+  if (s->span == 16) {
+    s->warps /= 2;
+    return;
+  }
+  s->span /= 2;
+  s->run = (int)max64(16, min64(s->run, s->span / s->key_warps));
+  if (s->key_warps * s->run > s->span) s->key_warps /= 2, s->warps /= 2;
+}
+
+// One run that does not fit is left out.
+static void add_split(Kernel *k, Sym *condition, Split s) {
   Graph *g = k->g;
   const Gpu *gpu = k->target->gpu;
-  int key_bytes = 2 * (int)align_up(head_size(k), 32);
-  int value_bytes = 2 * (int)align_up(value_size(k), 32);
-  int widest = (int)max64(key_bytes, value_bytes) / 2;
-  int warps = widest == 64 ? 4 : 8, rows = WARP_QUERIES * warps,
-      stages = widest == 64 || widest > 128 ? 2 : 3;
-  int bytes = (int)max64(rows * key_bytes + stages * TILE_KEYS * (key_bytes + value_bytes),
-                         rows * (2 * value_bytes + 32));
-  if (bytes > gpu->shared_bytes) return;
-  int resident = widest > 64 ? 1 : 16 / warps;
-  bool has_warpgroups = gpu->architecture == 90;
-  Sym *blocks = block_count(k, rows);
-  Variant variant = {.name = "attention_tiles",
-                     .defines = arena_format(
-                         g->arena,
-                         "constexpr int WARPS = %d, STAGES = %d, RESIDENT = %d, MOST_SPLITS = %d;\n"
-                         "#define WARPGROUPS %d\n",
-                         warps, stages, resident, MOST_SPLITS, has_warpgroups),
-                     .threads = 32 * warps,
-                     .shared_bytes = bytes};
+  s.warps = 8;
+  while (split_bytes(k, &s) > min64(gpu->shared_bytes, HALF_OF_SHARED)) {
+    if (s.is_one_run) return;
+    shrink(&s);
+  }
+  Sym *blocks = block_count(k, split_queries(&s));
+  int bytes = split_bytes(k, &s);
+  if (s.is_one_run) condition = sym_mul(g, condition, within(k, key_count(k), s.span));
+  if (s.is_alone) condition = sym_mul(g, condition, within(k, blocks, gpu->multiprocessors));
+  if (s.is_alone && gpu->architecture == 90) bytes = HALF_OF_SHARED + 1024;
+  const char *defines =
+      arena_format(g->arena,
+                   "constexpr int WARPS = %d, KEY_WARPS = %d, RUN = %d, SPAN = %d, ONE_RUN = %d, "
+                   "RESIDENT = %d;\n",
+                   s.warps, s.key_warps, s.run, s.span, s.is_one_run, (int)max64(s.resident, 1));
+  kernel_variant(k, (Variant){condition, "attention", defines, {blocks}, 32 * s.warps, bytes});
+}
+
+static void add_warpgroups(Kernel *k, Sym *condition, int widest) {
+  Graph *g = k->g;
+  int warps = widest > 64 ? 8 : 4, resident = widest > 64 ? 1 : 4;
+  int stages = widest > 64 && widest <= 128 ? 3 : 2;
+  Sym *blocks = block_count(k, WARP_QUERIES * warps);
+  Variant variant = {
+      .name = "attention_hopper",
+      .defines = arena_format(
+          g->arena, "constexpr int WARPS = %d, STAGES = %d, RESIDENT = %d, MOST_SPLITS = %d;\n",
+          warps, stages, resident, MOST_SPLITS),
+      .grid = {blocks},
+      .threads = 32 * warps,
+      .shared_bytes = shared_bytes(k, warps, WARP_QUERIES * warps, stages * TILE_KEYS)};
   // A cluster splits the keys, if all blocks still run at once and each gets a few tiles.
-  for (int splits = has_warpgroups ? MOST_SPLITS : 1; splits; splits--) {
-    Sym *fits = sym_less(g, blocks, sym_int(g, resident * gpu->multiprocessors / splits + 1));
-    Sym *pays = sym_mul(g, fits, exceeds(k, key_count(k), (int64_t)2 * TILE_KEYS * splits));
+  for (int splits = MOST_SPLITS; splits; splits--) {
+    Sym *pays = sym_mul(g, within(k, blocks, resident * k->target->gpu->multiprocessors / splits),
+                        exceeds(k, key_count(k), (int64_t)2 * TILE_KEYS * splits));
     variant.condition = splits > 1 ? sym_mul(g, condition, pays) : condition;
-    variant.grid[0] = blocks;
     variant.grid[1] = sym_int(g, splits);
     variant.cluster[0] = variant.cluster[2] = splits > 1;
     variant.cluster[1] = splits;
@@ -91,56 +128,79 @@ static void add_tiles(Kernel *k, Sym *condition) {
 }
 
 static void add_variants(Kernel *k) {
-  Graph *g = k->g;
-  int processors = k->target->gpu->multiprocessors;
-  Sym *warps = block_count(k, WARP_QUERIES);
-  bool is_wide = max64(head_size(k), value_size(k)) > 64;
+  const Gpu *gpu = k->target->gpu;
+  int widest = (int)max64(head_size(k), value_size(k));
+  Sym *always = sym_int(k->g, 1);
+  add_split(k, always, (Split){8, 16, 128, .is_one_run = true, .is_alone = true});
   if (k->node->dtype == F32) {
-    add_direct(k, exceeds(k, warps, (int64_t)8 * processors), 4, 1, 16, false);
-    add_direct(k, exceeds(k, warps, (int64_t)2 * processors), 4, 2, is_wide ? 16 : 32, false);
-    if (!is_wide) add_direct(k, NULL, 8, 8, 16, true);
-  } else {
-    add_tiles(
-        k, sym_max(g, exceeds(k, warps, (int64_t)4 * processors), exceeds(k, key_count(k), 128)));
-    if (!is_wide) add_direct(k, NULL, 4, 4, 32, true);
+    int run = widest > 32 ? 16 : 32;
+    add_split(k, always, (Split){4, run, 4 * run, .is_alone = true});
+    add_split(k, NULL, (Split){4, run, 4 * run, .resident = widest > 32 ? 1 : 2});
+    return;
   }
-  add_direct(k, NULL, 8, 8, 16, false);
+  Sym *is_many = exceeds(k, block_count(k, WARP_QUERIES), (int64_t)6 * gpu->multiprocessors);
+  Sym *is_long = exceeds(k, key_count(k), LONG_KEYS);
+  // Narrow heads leave the warpgroups' products too little to do for short sequences.
+  if (gpu->architecture == 90)
+    add_warpgroups(k, widest > 32 ? sym_max(k->g, is_long, is_many) : is_long, widest);
+  if (gpu->architecture != 90 || widest <= 32)
+    add_split(k, is_many, (Split){1, 64, 64, .resident = widest <= 32 ? 3 : 1});
+  add_split(k, exceeds(k, key_count(k), 128), (Split){4, 64, 256, .is_one_run = true});
+  add_split(k, NULL, (Split){4, 32, 128});
 }
 
-// NAME_SIZE, read_NAME and so on, for the macro OPERAND.
+static const char *joined(Kernel *k, const char *name, const char *suffix) {
+  return arena_format(k->g->arena, "%s_%s", name, suffix);
+}
+
+// NAME_SIZE and so on, for the macro OPERAND.
 static void define_operand(Kernel *k, const char *name, Node *node) {
   Graph *g = k->g;
   Sym *size = ir_dim(g, node, 3), *zero = sym_int(g, 0);
   int lanes = kernel_lanes(k, size, 16 / dtype_size(node->dtype));
   Strided view;
-  bool is_view = find_strides(k, node, &view) && strided_has_pieces(g, node, &view);
-  kernel_define(k, arena_format(g->arena, "%s_SIZE", name), "%d", (int)size->value);
-  kernel_define(k, arena_format(g->arena, "%s_LANES", name), "%d", lanes);
-  kernel_define(k, arena_format(g->arena, "%s_IS_VIEW", name), "%d", is_view);
-  kernel_reader(k, arena_format(g->arena, "read_%s", name), node, node->shape, lanes);
-  if (is_view) kernel_buffer(k, name, node->dtype, buffer_of(k->s, view.source));
-  if (!is_view) kernel_define(k, name, "((const T *)nullptr)");
-  kernel_size(k, arena_format(g->arena, "%s_OFFSET", name), is_view ? view.offset : zero);
-  for (int i = 0; i < 3; i++)
-    kernel_size(k, arena_format(g->arena, "%s_STRIDE_%d", name, i),
-                is_view ? view.stride[i] : zero);
+  bool is_strided = find_strides(k, node, &view);
+  if (is_strided) {
+    kernel_note_size(k, ir_size(g, view.source));
+    kernel_buffer(k, name, node->dtype, buffer_of(k->s, view.source));
+    kernel_define(k, joined(k, name, "COMPUTE(...)"), "%s", "");
+  } else {
+    view = (Strided){NULL, zero, {zero, zero, zero, zero}};
+    kernel_define(k, name, "((const T *)nullptr)");
+    kernel_reader(k, joined(k, name, "COMPUTE"), node, node->shape, lanes);
+  }
+  kernel_define(k, joined(k, name, "SIZE"), "%d", (int)size->value);
+  kernel_define(k, joined(k, name, "LANES"), "%d", lanes);
+  kernel_define(k, joined(k, name, "IS_STRIDED"), "%d", is_strided);
+  kernel_define(k, joined(k, name, "HAS_PIECES"), "%d", strided_has_pieces(g, node, &view));
+  kernel_size(k, joined(k, name, "OFFSET"), view.offset);
+  for (int i = 0; i < 4; i++)
+    kernel_size(k, arena_format(g->arena, "%s_STRIDE_%d", name, i), view.stride[i]);
+}
+
+// The macro NAME_AT gives the coordinates for `reader`: 0 on the axes that it is spread along.
+static void define_mask(Kernel *k, const char *name, const char *reader, Node *mask, int lanes,
+                        bool exists) {
+  bool has_axis[4];
+  for (int i = 0; i < 4; i++) has_axis[i] = exists && !sym_is(mask->shape.dim[i], 1);
+  kernel_define(k, joined(k, name, "AT(i, j, m, n)"), "(i) * %d, (j) * %d, (m) * %d, (n) * %d",
+                has_axis[0], has_axis[1], has_axis[2], has_axis[3]);
+  kernel_reader(k, reader, mask, mask->shape, lanes);
 }
 
 static void define_masks(Kernel *k) {
   Graph *g = k->g;
-  Node *node = k->node;
-  Sym *const *dim = node->shape.dim;
-  Shape scores = SHAPE(dim[0], dim[2], dim[1], key_count(k));
-  Node *mask = node->count > 3 ? ir_cast(g, node->in[3], F32) : ir_float(g, F32, 0);
-  Node *keep = node->count > 4 ? node->in[4] : ir_int(g, BOOL, 1);
+  Attention a = attention_of_node(k->node);
   int lanes = kernel_lanes(k, key_count(k), 2);
+  for (int i = 3; i < k->node->count; i++)
+    if (sym_is(ir_dim(g, k->node->in[i], 3), 1)) lanes = 1;
   // Without a mask, the largest score is looked for before scaling.
-  kernel_define(k, "MASKED", "%d", node->count > 3 || !((float)node->attrs.attention.scale > 0));
-  kernel_define(k, "MASK_BY_KEY", "%d",
-                node->count < 4 || (node->count == 4 && sym_is(ir_dim(g, mask, 2), 1)));
+  kernel_define(k, "MASKED", "%d", a.mask || !((float)a.scale > 0));
+  kernel_define(k, "MASK_BY_KEY", "%d", !a.keep && (!a.mask || sym_is(ir_dim(g, a.mask, 2), 1)));
   kernel_define(k, "MASK_LANES", "%d", lanes);
-  kernel_reader(k, "read_mask", ir_broadcast(g, mask, scores), scores, lanes);
-  kernel_reader(k, "read_keep", ir_broadcast(g, keep, scores), scores, lanes);
+  Shape group = shape_of_ints(g, (int64_t[]){1, 1, 1, lanes}, 4);
+  define_mask(k, "MASK", "read_mask", a.mask ? a.mask : ir_full(g, F32, group, 0), lanes, a.mask);
+  define_mask(k, "KEEP", "read_keep", a.keep ? a.keep : ir_full(g, BOOL, group, 1), lanes, a.keep);
 }
 
 static void build_attention(Kernel *k) {

@@ -1,53 +1,18 @@
-// Flash attention in half precision for many queries. Tiles of 64 keys pass through shared memory,
-// where all warps use them. With WARPGROUPS the products are Hopper's, and the blocks of a cluster
-// take tiles in turn and merge their sums.
+// Flash attention in half precision for long sequences, by Hopper's warpgroup products. Tiles of 64
+// keys pass through shared memory. The blocks of a cluster take tiles in turn and merge their sums.
 #include "attention.cuh"
-#if WARPGROUPS
 #include "hopper.cuh"
-#endif
 
-constexpr int THREADS = 32 * WARPS, ROWS = 16 * WARPS, TILE = 64, KEY_BLOCKS = TILE / 8;
+constexpr int ROWS = 16 * WARPS, TILE = 64, KEY_BLOCKS = TILE / 8;
 
-// COUNT rows in shared memory, as panels of 64 or 128 bytes, swizzled as the tensor cores expect.
+// Names a tile for a product, from a row that is a multiple of 8.
 template <class Operand, int COUNT>
-struct Tile {
-  static constexpr int PIECES = (Operand::SIZE + 31) / 32 * 4, BYTES = COUNT * PIECES * 16;
-  static constexpr int PANEL = PIECES % 8 ? 64 : 128, PANEL_PIECES = PANEL / 16;
-  u32 start;
-
-  __forceinline__ u32 address(u32 row, u32 piece) const {
-    const u32 plain = row * PANEL + piece % PANEL_PIECES * 16;
-    return start + piece / PANEL_PIECES * COUNT * PANEL + (plain ^ (plain >> 3 & (PANEL - 16)));
-  }
-
-  // Tokens from `end` on are zeros.
-  __forceinline__ void fill(const Args &a, Index batch, Index head, Index first, Index end) const {
-    static_assert(COUNT * PANEL_PIECES % THREADS == 0 && THREADS / PANEL_PIECES % 8 == 0);
-    constexpr int STEP = THREADS / PANEL_PIECES;
-    const u32 row = threadIdx.x / PANEL_PIECES, column = threadIdx.x % PANEL_PIECES;
-    const T *const from = Operand::row(a, batch, first + row, head) + column * PIECE;
-    EACH (panel, PIECES / PANEL_PIECES)
-      EACH (i, COUNT / STEP) {
-        const u32 piece = panel * PANEL_PIECES + column;
-        const u32 to = address(row, column) + (panel * COUNT + i * STEP) * PANEL;
-        const Index token = first + row + i * STEP;
-        if constexpr (Operand::IS_VIEW) {
-          copy_async(to, from + (i * STEP * u64(Operand::stride(a)) + panel * PANEL_PIECES * PIECE),
-                     token < end && piece * PIECE < Operand::SIZE);
-        } else {
-          *static_cast<uint4 *>(__cvta_shared_to_generic(to)) =
-              load_piece<Operand>(a, batch, token, head, piece, token < end);
-        }
-      }
-  }
-
-  // For a warpgroup's product, from a row that is a multiple of 8.
-  __forceinline__ u64 descriptor(int row, int piece) const {
-    constexpr u64 STRIDE = 8 * PANEL / 16, SWIZZLE = PANEL == 128 ? 1 : 2;
-    const int offset = (piece / PANEL_PIECES * COUNT + row) * PANEL_PIECES + piece % PANEL_PIECES;
-    return SWIZZLE << 62 | STRIDE << 32 | ((1u << 16 | (start & 0x3ffff) >> 4) + offset);
-  }
-};
+__forceinline__ u64 descriptor(Tile<Operand, COUNT> tile, int row, int piece) {
+  constexpr int PIECES = Tile<Operand, COUNT>::PANEL_PIECES;
+  constexpr u64 STRIDE = 8 * PIECES, SWIZZLE = PIECES == 8 ? 1 : 2;
+  const int offset = (piece / PIECES * COUNT + row) * PIECES + piece % PIECES;
+  return SWIZZLE << 62 | STRIDE << 32 | ((1u << 16 | (tile.start & 0x3ffff) >> 4) + offset);
+}
 
 using QueryTile = Tile<Query, ROWS>;
 using KeyTile = Tile<Key, TILE>;
@@ -57,8 +22,7 @@ using Scores = float[KEY_BLOCKS][4];
 using Weights = u32[TILE / 16][4];
 using Mixed = float[COLUMN_BLOCKS][4];
 
-// Products may run in the background, from `start_` to `await_`.
-#if WARPGROUPS
+// ---- Products, which run in the background from `start_` to `await_`
 
 struct ByRows;  // a right operand whose rows in memory are its rows, not its columns
 WGMMA_TEXT(f16, ByRows, "k16.f32.f16.f16", ", 1, 1, 0, 1", ", 1, 1, 1")
@@ -74,8 +38,8 @@ __forceinline__ void start_scores(Scores &scores, QueryTile queries, KeyTile key
   const int top = __shfl_sync(~0u, threadIdx.x / 128 * 64, 0);
   wgmma_begin();
   EACH (step, HEAD_STEPS)
-    wgmma<T>(flat<KEY_BLOCKS>(scores), queries.descriptor(top, 2 * step),
-             keys.descriptor(0, 2 * step), step);
+    wgmma<T>(flat<KEY_BLOCKS>(scores), descriptor(queries, top, 2 * step),
+             descriptor(keys, 0, 2 * step), step);
   wgmma_commit();
 }
 
@@ -87,7 +51,7 @@ __forceinline__ void start_mix(Mixed &mixed, Weights &weights, ValueTile values,
   EACH (step, TILE / 16)
     EACH (panel, COLUMN_BLOCKS / BLOCKS)
       wgmma<T, ByRows>(flat<BLOCKS>(mixed + panel * BLOCKS), weights[step],
-                       values.descriptor(16 * step, panel * BLOCKS), adds || step);
+                       descriptor(values, 16 * step, panel * BLOCKS), adds || step);
   wgmma_commit();
 }
 
@@ -103,47 +67,10 @@ __forceinline__ void await_mix(Mixed &mixed, Weights &weights) {
   pin(flat<TILE / 16>(weights));
 }
 
-#else
-
-__forceinline__ void start_scores(Scores &scores, QueryTile queries, KeyTile keys) {
-  const u32 lane = threadIdx.x % 32;
-  EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] = 0;
-  EACH (step, HEAD_STEPS) {
-    u32 left[4], b[4];
-    load_matrices(left, queries.address(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
-    EACH (j, KEY_BLOCKS / 2) {
-      load_matrices(b, keys.address(16 * j + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-      EACH (i, 2) mma<T>(scores[2 * j + i], left, {b[2 * i], b[2 * i + 1]});
-    }
-  }
-}
-
-__forceinline__ void start_mix(Mixed &mixed, Weights &weights, ValueTile values, bool adds) {
-  const u32 lane = threadIdx.x % 32;
-  if (!adds)
-    EACH (i, 4 * COLUMN_BLOCKS) mixed[i / 4][i % 4] = 0;
-  EACH (step, TILE / 16)
-    EACH (n, (Value::SIZE + 15) / 16) {
-      u32 b[4];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(values.address(16 * step + lane % 16, 2 * n + lane / 16))
-                   : "memory");
-      EACH (i, 2) mma<T>(mixed[2 * n + i], weights[step], {b[2 * i], b[2 * i + 1]});
-    }
-}
-
-__forceinline__ void await_scores(Scores &) {}
-__forceinline__ void await_mix(Mixed &, Weights &) {}
-
-#endif
-
 template <int PENDING>
 __forceinline__ void await_tiles() {
   await_copies<PENDING>();
-#if WARPGROUPS
   publish_shared();
-#endif
   __syncthreads();
 }
 
@@ -155,7 +82,7 @@ struct KeyMask {
     EACH (i, 2 / MASK_LANES) {
       const Index key = first + threadIdx.x % 32 * 2 + i;
       float mask[MASK_LANES];
-      read_mask(a, at.batch, at.head, 0, min(key / MASK_LANES, KEYS / MASK_LANES - 1), mask);
+      read_added(a, at.batch, at.head, 0, min(key / MASK_LANES, KEYS / MASK_LANES - 1), mask);
       EACH (c, MASK_LANES) added[i + c] = mask[c];
     }
   }
@@ -174,13 +101,13 @@ struct KeyMask {
 
   __forceinline__ void apply(const Args &a, Scores &scores) const {
     if (__all_sync(~0u, added[0] == 0 && added[1] == 0)) {
-      EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] *= SCALE;
+      EACH (i, 4 * KEY_BLOCKS) scores[i / 4][i % 4] *= SCALE * MASK_UNIT;
       return;
     }
     EACH (j, KEY_BLOCKS)
       EACH (c, 2) {
         const float mask = __shfl_sync(~0u, added[c], 4 * j + threadIdx.x % 4);
-        EACH (half, 2) scores[j][2 * half + c] = fmaf(scores[j][2 * half + c], SCALE, mask);
+        EACH (half, 2) scores[j][2 * half + c] = masked(a, scores[j][2 * half + c], true, mask);
       }
   }
 };
@@ -201,26 +128,16 @@ __forceinline__ void finish(const Args &a, const Place<ROWS> &at, const Sums<COL
   using Row = Partial<8 * COLUMN_BLOCKS, 8>;
   Row *const partials = static_cast<Row *>(memory);
   __syncthreads();
-  EACH (half, 2) {
-    Row &own = partials[threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half];
-    const float2 statistics = sums.statistics(half);
-    if (threadIdx.x % 4 == 0) own.statistics = statistics;
-    EACH (n, COLUMN_BLOCKS)
-      store<2>(own.mixed, 4 * n + threadIdx.x % 4,
-               {{sums.mixed[n][2 * half], sums.mixed[n][2 * half + 1]}});
-  }
-#if WARPGROUPS
+  sums.save(partials + threadIdx.x / 32 * 16);
   if (gridDim.y > 1) {
     cluster_sync();
-    write_results<MOST_SPLITS>(a, at, gridDim.y, blockIdx.y * THREADS + threadIdx.x,
-                               gridDim.y * THREADS,
+    write_results<MOST_SPLITS>(a, at, gridDim.y, blockIdx.y, gridDim.y,
                                [&](int part, int row) { return in_block(partials, part) + row; });
     cluster_meet();
     return;
   }
-#endif
   __syncthreads();
-  write_results<1>(a, at, 1, threadIdx.x, THREADS, [&](int, int row) { return partials + row; });
+  write_results<1>(a, at, 1, 0, 1, [&](int, int row) { return partials + row; });
 }
 
 // The ring of tiles. A stage holds the keys of one turn and the values of the turn before.
@@ -247,7 +164,7 @@ struct Stages {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    attention_tiles(const __grid_constant__ Args a) {
+    attention_hopper(const __grid_constant__ Args a) {
   extern __shared__ __align__(1024) u8 memory[];
   const Place<ROWS> at(a, threadIdx.x / 32);
   const QueryTile queries = {shared_address(memory)};
@@ -267,8 +184,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (Index first = stages.begin; first < stages.end; first += stages.step, turn++) {
     KeyMask mask;
     Scores scores;
-    await_tiles<STAGES - 2>();
     if (MASKED && MASK_BY_KEY) mask.read(a, at, first);
+    await_tiles<STAGES - 2>();
     start_scores(scores, queries, stages.keys(stage));
     start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
     stages.fetch(Stages::before(stage), first + (STAGES - 1) * stages.step);
@@ -278,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     await_mix(sums.mixed, weights);
     if (has_weight) {
       sums.rescale();
-      EACH (i, TILE / 16) pack_weights(weights[i], scores[2 * i], scores[2 * i + 1]);
+      EACH (i, TILE / 16) sums.round_weights(weights[i], scores[2 * i], scores[2 * i + 1]);
     } else {
       EACH (i, TILE / 4) weights[i / 4][i % 4] = 0;
     }
