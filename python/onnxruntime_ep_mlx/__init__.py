@@ -6,6 +6,7 @@ session = mlx_ep.InferenceSession("model.onnx")
 """
 
 from ._explain import Explanation, explain
+from ._genai import genai_model
 from ._library import counters, get_library_path, library_path, vendor, version
 from ._platform import (
     MemoryStats,
@@ -43,6 +44,7 @@ __all__ = [
     "cuda_is_available",
     "ep_name",
     "explain",
+    "genai_model",
     "get_ep_name",
     "get_ep_names",
     "get_library_path",

@@ -27,7 +27,7 @@ static bool computes_in_bfloat16(const OnnxNode *node) {
 
 bool cpu_provider_lacks(const OnnxGraph *graph) {
   FOR_EACH (node, graph->nodes) {
-    if (computes_in_bfloat16(node)) return true;
+    if (computes_in_bfloat16(node) || !strcmp(node->op, "PagedAttention")) return true;
     FOR_EACH (attr, node->attrs)
       if (attr->graph && cpu_provider_lacks(attr->graph)) return true;
   }
