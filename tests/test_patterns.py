@@ -98,6 +98,29 @@ def test_masks(random, name):
         assert ", 1, 1, " in operands[3]
 
 
+def lowered_scores(b):
+    scores = scores_of(b)
+    return b.op("Sub", scores, b.op("ReduceMax", scores, axes=[-1]))
+
+
+def by_exponentials(b):
+    powers = b.op("Exp", lowered_scores(b))
+    return b.op("Div", powers, b.op("ReduceSum", powers, ints(-1)))
+
+
+def zeroed_after(b):
+    hidden = b.op("Not", padding(b))
+    return b.op("Where", hidden, 0.0, b.op("Softmax", b.op("Where", hidden, LOWEST, scores_of(b))))
+
+
+@pytest.mark.parametrize(
+    "weights", [lambda b: b.op("Softmax", lowered_scores(b)), by_exponentials, zeroed_after]
+)
+def test_weights(random, weights):
+    b = Builder(random)
+    the_attention(b, attention_feeds(random), b.op("MatMul", weights(b), "v"))
+
+
 @pytest.mark.parametrize("key_heads", [1, 2])
 def test_repeated_key_heads(random, key_heads):
     def repeated(name):
@@ -132,6 +155,16 @@ def test_scores_in_float32_and_values_in_half(random):
     result = b.op("MatMul", b.op("Cast", weights, to=TensorProto.FLOAT16), "v")
     line, _ = the_attention(b, attention_feeds(random, F16), result, 1e-2)
     assert "float16" in line
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3, 2)])
+def test_other_ranks(random, batch):
+    """The keys and the mask are spread over some of the leading axes."""
+    rank, fewer = len(batch) + 2, (*batch[:-1], 1)[: len(batch)]
+    shapes = {"q": (*batch, 5, SIZE), "k": (*fewer, SIZE, 7), "v": (*batch, 7, 6), "m": (*fewer[1:], 5, 7)}
+    b, feed = Builder(random), {name: normal(random, *shape) for name, shape in shapes.items()}
+    weights = b.op("Softmax", b.op("Add", b.op("MatMul", "q", "k"), "m"), axis=rank - 1)
+    the_attention(b, [feed], b.op("MatMul", weights, "v"))
 
 
 def test_weights_that_are_needed_elsewhere(random):

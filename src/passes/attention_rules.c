@@ -104,13 +104,16 @@ Node *settle_comparison(Rewriter *r, Node *comparison) {
 
 // ---- Attention
 
+static Node *without_leading_ones(Graph *g, Node *x) {
+  bool adds_ones = x->op == OP_RESHAPE && ir_rank(x->in[0]) < ir_rank(x) &&
+                   x == ir_with_rank(g, x->in[0], ir_rank(x));
+  return adds_ones ? x->in[0] : x;
+}
+
 static Node *without_broadcast(Graph *g, Node *mask) {
-  while (mask &&
-         (mask->op == OP_BROADCAST || (mask->op == OP_RESHAPE && mask->in[0]->op == OP_BROADCAST &&
-                                       ir_rank(mask->in[0]) < ir_rank(mask) &&
-                                       mask == ir_with_rank(g, mask->in[0], ir_rank(mask)))))
-    mask = mask->in[0];
-  return mask ? ir_with_rank(g, mask, 4) : NULL;
+  if (!mask) return NULL;
+  while ((mask = without_leading_ones(g, mask))->op == OP_BROADCAST) mask = mask->in[0];
+  return ir_with_rank(g, mask, 4);
 }
 
 // If `visible` is the causal triangle and something else, that; else NULL.
@@ -132,9 +135,7 @@ static Node *without_triangle(Graph *g, Node *visible, const Shape *scores, int 
 // select(triangle and rest, mask, -inf) -> causal, with select(rest, mask, -inf). A finite fill
 // counts as -inf only if each query is sure to see a key.
 static void take_triangle(Graph *g, Attention *a) {
-  Node *select = a->mask;
-  if (select->op == OP_RESHAPE && select == ir_with_rank(g, select->in[0], 4))
-    select = select->in[0];
+  Node *select = without_leading_ones(g, a->mask);
   if (select->op != OP_SELECT) return;
   int hidden = absorbs_scores(select->in[2]) ? 2 : 1;
   if (!absorbs_scores(select->in[hidden])) return;

@@ -52,19 +52,33 @@ static bool find_chain(Rewriter *r, Node *node, Chain *chain, int count) {
   return false;
 }
 
-// The softmax in  softmax  or  select(isnan(softmax), 0, softmax),  among casts and reshapes.
-static Node *match_weights(Rewriter *r, Node *weights, Attention *a) {
+// The softmax, among casts and reshapes, in  softmax  or  select(isnan(softmax), 0, softmax).
+// Another select of zeros goes to `out_zeroing`.
+static Node *match_weights(Rewriter *r, Node *weights, Attention *a, Node **out_zeroing) {
   for (int users = 1; use_count(r, weights) == users;) {
     if (weights->op == OP_SOFTMAX) return weights;
-    bool is_zeroed = weights->op == OP_SELECT && ir_is_number(weights->in[1], 0) &&
-                     shape_same(&weights->shape, &weights->in[2]->shape) &&
-                     weights->in[0] == ir_is_nan(r->g, weights->in[2]);
-    if (!is_zeroed && weights->op != OP_RESHAPE && !is_float_cast(weights)) break;
-    if (is_zeroed) a->zero_rows = ZERO_NAN_ROWS;
-    users = 1 + is_zeroed;
-    weights = weights->in[is_zeroed ? 2 : 0];
+    bool is_select = weights->op == OP_SELECT && ir_is_number(weights->in[1], 0) &&
+                     shape_same(&weights->shape, &weights->in[2]->shape);
+    if (!is_select && weights->op != OP_RESHAPE && !is_float_cast(weights)) break;
+    bool drops_nan = is_select && weights->in[0] == ir_is_nan(r->g, weights->in[2]);
+    if (is_select && (a->zero_rows || *out_zeroing)) break;
+    if (drops_nan) a->zero_rows = ZERO_NAN_ROWS;
+    if (is_select && !drops_nan) *out_zeroing = weights;
+    users = 1 + drops_nan;
+    weights = weights->in[is_select ? 2 : 0];
   }
   return NULL;
+}
+
+// Zeroing the weights whose scores were just filled matters only in rows that are wholly masked.
+static bool take_zeroing(Graph *g, Attention *a, const Node *zeroing, Chain *chain) {
+  Node *fill = chain->count ? chain->steps[0] : NULL;
+  if (!fill || fill->op != OP_SELECT || fill->in[0] != zeroing->in[0] || chain->from[0] != 2 ||
+      !shape_same(&fill->shape, &zeroing->shape) || !absorbs_scores(fill->in[1]))
+    return false;
+  chain->steps[0] = ir_select(g, fill->in[0], ir_float(g, fill->dtype, -INFINITY), fill->in[2]);
+  a->zero_rows = ZERO_MASKED_ROWS;
+  return chain->steps[0]->op == OP_SELECT;
 }
 
 // The scores as [batch, heads, queries, keys]. Where the model has batch and heads as one axis, a
@@ -161,8 +175,10 @@ static Node *attention_of_products(Rewriter *r, Node *mixed) {
   Graph *g = r->g;
   Attention a = {.scale = 1};
   Chain chain;
-  Node *weights = mixed->in[0], *softmax = match_weights(r, weights, &a);
+  Node *weights = mixed->in[0], *zeroing = NULL;
+  Node *softmax = match_weights(r, weights, &a, &zeroing);
   if (!softmax || !find_chain(r, softmax->in[0], &chain, 0)) return NULL;
+  if (zeroing && !take_zeroing(g, &a, zeroing, &chain)) return NULL;
   Node *product = chain.product;
   if (!has_matrices_of(weights, product) ||
       !sym_same(ir_dim(g, softmax, -1), ir_dim(g, product, -1)))
@@ -181,9 +197,37 @@ static Node *attention_of_products(Rewriter *r, Node *mixed) {
   return ir_reshape(g, ir_move_axis(g, result, 2, 1), mixed->shape);
 }
 
+// x, if `node` is x - max(x) over `axes`.
+static Node *match_lowered(Node *node, int64_t axes) {
+  if (node->op != OP_SUB) return NULL;
+  const Node *largest = node->in[1];
+  return largest->op == OP_REDUCE && largest->attrs.reduce.combine == OP_MAX &&
+                 largest->attrs.reduce.axes == axes && largest->in[0] == node->in[0]
+             ? node->in[0]
+             : NULL;
+}
+
+// softmax(x - max(x)) -> softmax(x)
+static Node *plain_softmax(Rewriter *r, Node *softmax) {
+  Node *x = match_lowered(softmax->in[0], axis_bit(ir_rank(softmax) - 1));
+  return x ? ir_softmax(r->g, x, -1) : NULL;
+}
+
+// e / sum(e) -> softmax(x), where e is exp(x - max(x))
+static Node *softmax_of_quotient(Rewriter *r, Node *div) {
+  Node *powers = div->in[0], *sum = div->in[1];
+  if (powers->op != OP_EXP || sum->op != OP_REDUCE || sum->in[0] != powers) return NULL;
+  uint32_t last = axis_bit(ir_rank(div) - 1);
+  bool is_sum = sum->attrs.reduce.combine == OP_ADD && sum->attrs.reduce.axes == last;
+  Node *x = is_sum ? match_lowered(powers->in[0], last) : NULL;
+  return x ? ir_softmax(r->g, x, -1) : NULL;
+}
+
 void fuse_attention(Graph *g, Region *region) {
   static const Rule rules[] = {{OP_LE, settle_comparison},
                                {OP_LT, settle_comparison},
+                               {OP_DIV, softmax_of_quotient},
+                               {OP_SOFTMAX, plain_softmax},
                                {OP_MATMUL, attention_of_products},
                                {OP_ATTENTION, simplify_attention},
                                {0}};
