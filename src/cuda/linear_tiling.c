@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { MOST_TILINGS = 8, MOST_COUNTS = 64, LAST_COUNT = 16384 };
+enum { MOST_TILINGS = 10, MOST_COUNTS = 64, LAST_COUNT = 16384 };
 // As in the kernels.
 enum { STAGE_ROW_BYTES = 128, HEAD_BYTES = 2048, MOST_STAGES = 24, STREAM_THREADS = 512 };
 enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
@@ -74,34 +74,52 @@ static bool make_tiling(Tiling *t, Tile tile, int blocks, const Layer *layer) {
 
 // Large clusters leave some multiprocessors of each group unused: of 132, these many take part.
 static int usable_multiprocessors(const Gpu *gpu, int blocks) {
-  return gpu->multiprocessors *
-         (blocks <= 2   ? 132
-          : blocks == 3 ? 108
-          : blocks == 4 ? 120
-                        : 96) /
-         132;
+  static const int usable[] = {[1] = 132, [2] = 132, [3] = 108, [4] = 120, [6] = 96, [8] = 96};
+  return gpu->multiprocessors * usable[blocks] / 132;
+}
+
+static int64_t block_count(const Tiling *t, const Layer *layer, int64_t rows) {
+  return ceil_div(rows, t->rows) * ceil_div(layer->columns, t->columns) * t->blocks;
+}
+
+int most_shared_bytes(const Tiling *t, const Gpu *gpu) {
+  return (int)max64(t->shared_bytes, (gpu->shared_bytes + RESERVED_BYTES) / 2);
+}
+
+// Blocks that start early go where there is room, often two to one multiprocessor while another
+// gets none. That costs 2 us unless they mostly wait for memory, so they take over half of the
+// room.
+int tiling_shared_bytes(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
+  bool is_light = !layer->is_exact && t->rows * t->columns <= 64 * 64;
+  if (is_light || block_count(t, layer, rows) > usable_multiprocessors(gpu, t->blocks))
+    return t->shared_bytes;
+  return most_shared_bytes(t, gpu);
 }
 
 // In microseconds. The constants are a fit to some 2,000 timings on an H100.
 static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
-  double blocks =
-      (double)(ceil_div(rows, t->rows) * ceil_div(layer->columns, t->columns) * t->blocks);
+  double blocks = (double)block_count(t, layer, rows);
   double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
   double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
   double steps = (double)block_steps(layer, t->blocks), slabs = left_rows(t) / 64.0;
-  double loading = (0.052 + 0.089 * busy) * (t->rows + t->columns) / 100;
+  double loading = (0.045 + 0.1 * busy) * (t->rows + t->columns) / 100;
   // Exact products are bound by the bytes that pass through shared memory, here in KiB.
   double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
-  double step = fmax(loading, layer->is_exact ? fmax(traffic / 190, 0.19 * slabs) : 0.206 * area);
+  double step =
+      fmax(loading, layer->is_exact ? fmax(traffic / 172, 0.1 + 0.13 * slabs) : 0.206 * area);
   bool overlaps = t->resident > 1 && waves > 1;
   if (!t->is_streamed && !overlaps && steps > t->stages)
     step += (layer->is_exact ? 0.4 : 0.8) / (t->stages * t->stages);
-  double writing = 1.2 * area / t->blocks;
-  if (t->blocks > 1) writing += 0.09 + 4.4 * area / slabs * (t->blocks - 1) / t->blocks;
-  // A block that fills its multiprocessor cannot start beside the kernel before.
-  double start = t->shared_bytes > gpu->shared_bytes / 2 ? 1.5 : 1.15;
-  if (t->is_streamed) return start + waves * (steps * step + 0.55) + writing;
-  return start + waves * (steps * step + writing) + (ceil(waves / t->resident) - 1);
+  double writing = 1.1 * area / t->blocks;
+  if (t->blocks > 1)
+    writing += (t->blocks > 2 ? 0.3 : 0.14) + 3.7 * area / slabs * (t->blocks - 1) / t->blocks;
+  // The more room a block takes, the less it overlaps with the kernels before and after it.
+  double start = 1.15 + 0.15 * t->is_swapped +
+                 0.25 * (tiling_shared_bytes(t, gpu, layer, rows) > gpu->shared_bytes / 2) +
+                 0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
+  if (t->is_streamed) return start + waves * (steps * step + 0.5) + writing;
+  double saved = overlaps && t->blocks == 1 ? 0.5 * writing : 0;
+  return start + waves * (steps * step + writing - saved) + 1.15 * (ceil(waves / t->resident) - 1);
 }
 
 // Finer where few tiles make the choice matter.
@@ -167,7 +185,7 @@ TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
   double loss = INFINITY;
   for (int round = 0; round < MOST_TILINGS; round++) {
     const Candidate *next = NULL;
-    loss *= 0.994;  // a smaller gain is not worth a kernel
+    loss *= 0.996;  // a smaller gain is not worth a kernel
     for (const Candidate *each = c.candidates; each < c.candidates + c.candidate_total; each++) {
       double with = loss_with(&c, each);
       if (with < loss) loss = with, next = each;

@@ -28,3 +28,7 @@ typedef VEC(TilingRange) TilingRanges;
 // Rising ranges of rows, of which the last has no end. They share a few tilings, as each one is a
 // kernel to compile.
 TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer);
+
+// The shared memory that one launch asks for, and a bound on it.
+int tiling_shared_bytes(const Tiling *tiling, const Gpu *gpu, const Layer *layer, int64_t rows);
+int most_shared_bytes(const Tiling *tiling, const Gpu *gpu);

@@ -1,6 +1,27 @@
-// Linear layers take in their bias, and those that share an input run as one.
+// Large products by one matrix become linear layers, which take in their bias. Those that share an
+// input run as one.
+#include "passes/join_epilogues.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
+
+// Below these a product gains less than a copy of its matrix, or one more plan, would cost.
+enum { LEAST_WEIGHTS = 256 * 256, LEAST_ROWS = 256 };
+
+// matmul(x, m) -> linear(x, transpose(m))
+static Node *product_as_linear(Rewriter *r, Node *product) {
+  Graph *g = r->g;
+  Node *x = product->in[0], *matrix = product->in[1];
+  Sym *depth = ir_dim(g, matrix, -2), *columns = ir_dim(g, matrix, -1);
+  if (dtype_accumulator(product->dtype) != F32 ||
+      !sym_same(ir_size(g, matrix), sym_mul(g, depth, columns)) ||
+      !sym_exact_div(g, depth, sym_int(g, 8)) ||
+      guard_less(g, ir_size(g, matrix), sym_int(g, LEAST_WEIGHTS)))
+    return NULL;
+  Node *weight = ir_move_axis(g, ir_reshape(g, matrix, SHAPE(depth, columns)), 0, 1);
+  Sym *rows = shape_product(g, &x->shape, 0, ir_rank(x) - 1);
+  if (weight->op == OP_TRANSPOSE && guard_less(g, rows, sym_int(g, LEAST_ROWS))) return NULL;
+  return ir_linear(g, x, weight, NULL);
+}
 
 // linear(x, w) + bias -> linear(x, w, bias)
 static Node *absorb_bias(Rewriter *r, Node *add) {
@@ -17,7 +38,7 @@ static Node *absorb_bias(Rewriter *r, Node *add) {
 // The weights of such layers were stacked when the model was loaded, so each is a slice of the
 // stack.
 static Node *stack_of(const Node *node) {
-  if (node->op != OP_LINEAR || (node->count > 2 && node->in[2]->op != OP_CONST)) return NULL;
+  if (!is_linear(node) || (node->count > 2 && node->in[2]->op != OP_CONST)) return NULL;
   const Node *weight = node->in[1];
   if (weight->op != OP_SLICE || weight->in[0]->op != OP_CONST || weight->attrs.slice.step[0] != 1 ||
       weight->attrs.slice.step[1] != 1 ||
@@ -67,7 +88,8 @@ static Node *merge_siblings(Rewriter *r, Node *linear) {
   if (!siblings) return NULL;
   if (!siblings->tried) plan_merge(r->g, siblings, stack);
   if (!siblings->merges) return NULL;
-  Node *merged = ir_linear(r->g, linear->in[0], stack, siblings->bias);
+  Node *merged = linear->op == OP_LINEAR ? ir_linear(r->g, linear->in[0], stack, siblings->bias)
+                                         : ir_integer_linear(r->g, linear->in[0], stack);
   return ir_part(r->g, merged, -1, first_row(linear), row_count(linear));
 }
 
@@ -86,10 +108,13 @@ static void find_siblings(Graph *g, const Region *region, Map *by_stack) {
 }
 
 void fuse_linears(Graph *g, Region *region) {
-  static const Rule biases[] = {{OP_ADD, absorb_bias}, {0}};
-  static const Rule merges[] = {{OP_LINEAR, merge_siblings}, {0}};
+  static const Rule biases[] = {{OP_MATMUL, product_as_linear}, {OP_ADD, absorb_bias}, {0}};
+  static const Rule merges[] = {
+      {OP_LINEAR, merge_siblings}, {OP_INTEGER_LINEAR, merge_siblings}, {0}};
   rewrite(g, region, biases, NULL);
   Map by_stack = {0};
   find_siblings(g, region, &by_stack);
-  if (by_stack.count) rewrite(g, region, merges, &by_stack);
+  if (!by_stack.count) return;
+  rewrite(g, region, merges, &by_stack);
+  join_epilogues(g, region);
 }

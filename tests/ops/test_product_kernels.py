@@ -1,5 +1,7 @@
 """Linear layers and matrix products at the edges of their tiles, against numpy in float64."""
 
+import re
+
 import harness
 import numpy as np
 import pytest
@@ -11,6 +13,10 @@ ROWS = [1, 7, 9, 17, 63, 65, 128, 129, 197, 300, 641, 1500, 4099] if ON_GPU else
 
 def wide(*arrays):
     return [array.astype(F64) for array in arrays]
+
+
+def draw_bytes(random, dtype, *shape):
+    return random.integers(0, 256, shape, np.uint8).view(dtype)
 
 
 def distance(actual, expected):
@@ -63,12 +69,8 @@ def test_linear_with_bias_and_epilogue(dtype, columns, depth, precision):
 @pytest.mark.parametrize("right", [np.uint8, np.int8])
 def test_integer_linear_is_exact(left, right, columns, depth):
     random = seeded("integer linear")
-
-    def draw(dtype, *shape):
-        return random.integers(0, 256, shape, np.uint8).view(dtype)
-
-    w = draw(right, depth, columns)
-    feeds = [{"x": draw(left, rows, depth)} for rows in ROWS]
+    w = draw_bytes(random, right, depth, columns)
+    feeds = [{"x": draw_bytes(random, left, rows, depth)} for rows in ROWS]
     check(
         [node("MatMulInteger", "x w", "y")],
         feeds,
@@ -143,3 +145,81 @@ def test_float32_keeps_infinities_nan_and_the_largest_floats(rows, is_constant):
     with np.errstate(invalid="ignore"):
         expected = np.matmul(*wide(x, w)).astype(F32)
     harness.assert_close(multiply(x, w, is_constant), expected)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_product_with_one_large_matrix_of_changing_size(dtype):
+    """It becomes a linear layer, and on any GPU takes the kernel that serves those before Hopper."""
+    random = seeded("changing matrix")
+    sizes = [(1, 257), (33, 1025), (300, 1290), (1100, 2051)] if ON_GPU else [(1, 257), (33, 300)]
+    feeds = [
+        {
+            "x": normal(random, rows, 264, dtype=dtype),
+            "w": normal(random, columns, 264, dtype=dtype, scale=0.1),
+        }
+        for rows, columns in sizes
+    ]
+    proto = harness.model([node("Transpose", "w", "t"), node("MatMul", "x t", "y")], feeds)
+    assert not ON_GPU or "step linear " in harness.lowered(proto, feeds[0])
+    harness.compare(
+        proto,
+        feeds,
+        expected=lambda feed: [np.matmul(*wide(feed["x"], feed["w"].T)).astype(dtype)],
+        tolerance=1e-5 if dtype == F32 else 5e-3,
+    )
+
+
+@pytest.mark.parametrize(("left", "right"), [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_integer_product_with_a_matrix_of_changing_size(left, right):
+    random = seeded("changing integers")
+    feeds = [
+        {"x": draw_bytes(random, left, rows, 272), "w": draw_bytes(random, right, 272, columns)}
+        for rows, columns in [(1, 7), (33, 1025), (300, 1290), (1100, 2051)][: 4 if ON_GPU else 2]
+    ]
+    check(
+        [node("MatMulInteger", "x w", "y")],
+        feeds,
+        expected=lambda feed: [np.matmul(*wide(feed["x"], feed["w"])).astype(I32)],
+    )
+
+
+@pytest.mark.parametrize("last_steps", [("Relu", "Relu", "Relu"), ("Relu", "Neg", "Relu")])
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_quantized_layers_of_one_input_run_as_one(has_zero_points, last_steps):
+    random = seeded("quantized siblings")
+    nodes, constants = [], {}
+    for name, columns, last in zip("qkv", (48, 16, 32), last_steps, strict=True):
+        constants |= {
+            f"{name}_w": draw_bytes(random, np.int8, 144, columns),
+            f"{name}_zero": draw_bytes(random, np.int8, columns) * np.int8(has_zero_points),
+            f"{name}_scale": normal(random, *[columns] * (name != "k"), scale=1e-2),
+            f"{name}_bias": normal(random, columns),
+        }
+        nodes += [
+            node("MatMulInteger", f"x {name}_w zero {name}_zero", f"{name}_sum"),
+            node("Cast", f"{name}_sum", f"{name}_float", to=1),
+            node("Mul", f"scale {name}_scale", f"{name}_factor"),
+            node("Mul", f"{name}_float {name}_factor", f"{name}_product"),
+            node("Add", f"{name}_bias {name}_product", f"{name}_shifted"),
+            node(last, f"{name}_shifted", name),
+        ]
+    feeds = [
+        {
+            "x": draw_bytes(random, np.uint8, 2, rows, 144),
+            "zero": np.array(rows, np.uint8),
+            "scale": normal(random, scale=1e-2),
+        }
+        for rows in (3, 70)
+    ]
+
+    def expected(feed):
+        for name, last in zip("qkv", last_steps, strict=True):
+            w, zero, scale, bias = wide(
+                *(constants[f"{name}_{part}"] for part in ("w", "zero", "scale", "bias"))
+            )
+            y = (feed["x"].astype(F64) - feed["zero"]) @ (w - zero) * feed["scale"] * scale + bias
+            yield (-y if last == "Neg" else np.maximum(y, 0)).astype(F32)
+
+    proto = harness.model(nodes, feeds, "q k v", constants)
+    harness.compare(proto, feeds, expected=expected)
+    assert re.search(r"= add float32\[2, \w+, 96\]", harness.lowered(proto, feeds[0]))

@@ -52,8 +52,10 @@ static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
   memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
   int64_t tiles = ceil_div(rows, tiling->rows) * ceil_div(plan->layer.columns, tiling->columns);
   if (tiling->is_streamed) tiles = min64(tiles, launch->target->gpu->multiprocessors);
-  return launch_kernel(launch, &step->variants.items[chosen],
-                       (unsigned[]){(unsigned)tiles, tiling->blocks, 1}, &parameters);
+  Variant variant = step->variants.items[chosen];
+  variant.shared_bytes = tiling_shared_bytes(tiling, launch->target->gpu, &plan->layer, rows);
+  return launch_kernel(launch, &variant, (unsigned[]){(unsigned)tiles, tiling->blocks, 1},
+                       &parameters);
 }
 
 // Lets the layer before this one fetch these weights.
@@ -71,16 +73,16 @@ static void announce_weights(Kernel *k) {
   }
 }
 
-static void add_variant(Kernel *k, const TilingRange *range, Sym *condition) {
-  const Tiling *t = &range->tiling;
+static void add_variant(Kernel *k, const Tiling *t, Sym *condition) {
   const char *defines = arena_format(
       k->g->arena,
       "constexpr int TILE_M = %d, TILE_N = %d, SWAPPED = %d, GROUPS = %d, BLOCKS = %d, "
       "STAGES = %d, RESIDENT = %d;\n",
       t->rows, t->columns, t->is_swapped, t->groups, t->blocks, t->stages, t->resident);
-  kernel_variant(k, (Variant){condition, t->is_streamed ? "linear_stream" : "linear_hopper",
-                              defines, .threads = t->threads, .shared_bytes = t->shared_bytes,
-                              .cluster = {t->blocks > 1, t->blocks, 1}});
+  kernel_variant(
+      k, (Variant){condition, t->is_streamed ? "linear_stream" : "linear_hopper", defines,
+                   .threads = t->threads, .shared_bytes = most_shared_bytes(t, k->target->gpu),
+                   .cluster = {t->blocks > 1, t->blocks, 1}});
 }
 
 // The copy engine rounds to TF32, where tensor cores would cut short.
@@ -115,7 +117,8 @@ static void build_linear(Kernel *k) {
   TilingRanges ranges = choose_tilings(g->arena, k->target->gpu, &plan->layer);
   FOR_EACH (range, ranges) {
     bool is_last = range == &ranges.items[ranges.count - 1];
-    add_variant(k, range, is_last ? NULL : sym_less(g, p.rows, sym_int(g, range->most_rows + 1)));
+    add_variant(k, &range->tiling,
+                is_last ? NULL : sym_less(g, p.rows, sym_int(g, range->most_rows + 1)));
     if (step->variants.count > plan->ranges.count) VEC_PUSH(g->arena, plan->ranges, *range);
   }
 }
