@@ -28,8 +28,9 @@ mx::Stream mlx_stream(int device) {
                                               : mx::Device(mx::Device::gpu, std::max(device, 0)));
 }
 
+// Winograd's convolution on Metal loses digits as well, and spreads a NaN over its tile.
 mx::config::ScopedUpdate mlx_precision(bool tf32) {
-  return mx::config::scoped_update({{"MLX_ENABLE_TF32", tf32}});
+  return mx::config::scoped_update({{"MLX_ENABLE_TF32", tf32}, {"MLX_CONV_WINOGRAD", tf32}});
 }
 
 mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {

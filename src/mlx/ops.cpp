@@ -72,6 +72,16 @@ mx::array scatter(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream
   }
 }
 
+// Metal's kernel for depthwise rows is chosen if nothing pads their start, and reads past their
+// end.
+mx::array convolve(const MlxCall &c, mx::array x, Array weight, mx::Stream s) {
+  auto low = list_of<Ints>(c.low), high = list_of<Ints>(c.high);
+  if (x.ndim() == 3 && c.groups == x.shape(2) && !low[0] && high[0])
+    x = mx::pad(x, {1}, {0}, {std::exchange(high[0], 0)}, mx::array(0, x.dtype()), "constant", s);
+  return mx::conv_general(x, weight, list_of<Ints>(c.steps), low, high, list_of<Ints>(c.dilations),
+                          {}, static_cast<int>(c.groups), false, s);
+}
+
 mx::array call(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s) {
   auto shape = list_of<mx::Shape>(c.shape);
   int axis = static_cast<int>(c.axis);
@@ -104,10 +114,7 @@ mx::array call(const MlxCall &c, const std::vector<mx::array> &in, mx::Stream s)
     case OP_ARGSORT: return mx::argsort(in[0], axis, s);
     case OP_SCATTER: return scatter(c, in, s);
     case OP_SOFTMAX: return mx::softmax(in[0], -1, true, s);
-    case OP_CONV:
-      return mx::conv_general(in[0], in[1], list_of<Ints>(c.steps), list_of<Ints>(c.low),
-                              list_of<Ints>(c.high), list_of<Ints>(c.dilations), {},
-                              static_cast<int>(c.groups), false, s);
+    case OP_CONV: return convolve(c, in[0], in[1], s);
     default: return c.count == 1 ? unary(c.op)(in[0], s) : binary(c.op)(in[0], in[1], s);
   }
 }
