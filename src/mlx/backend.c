@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "base/counters.h"
+#include "mlx/metal.h"
+#include "mlx/native.h"
 #include "mlx/tape.h"
 
 #define CAPABILITIES_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_CAPABILITIES"
@@ -29,13 +31,17 @@ struct Executable {
 
 static void destroy(Backend *backend) { free(backend); }
 
+static void arrange(const Backend *backend, Graph *g, Region *region) {
+  native_arrange(g, region, device_of(backend), &backend->options);
+}
+
 static bool keeps(const void *backend, Graph *g, Node *node) {
   (void)g;
   return mlx_keeps(node, device_of(backend));
 }
 
 static Executable *compile(Backend *backend, Graph *g, const Region *region) {
-  (void)backend;
+  region = native_group(g, region, device_of(backend), &backend->options);
   Executable executable = {tape_create(g, region), region->args.count, region->results.count};
   return arena_copy(g->arena, &executable, sizeof executable);
 }
@@ -50,7 +56,7 @@ static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
   if (bytes > room(backend))
     return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes,
                 room(backend));
-  if (!(*out_device = malloc(bytes))) return out_of_memory();
+  TRY(shared_allocate(device_of(backend), &backend->options, bytes, out_device));
   counters.device_bytes += (int64_t)bytes;
   counters_note_peak();
   return OK;
@@ -63,8 +69,7 @@ static Status weight_write(Backend *backend, void *device, const void *host, siz
 }
 
 static void weight_destroy(Backend *backend, void *device, size_t bytes) {
-  (void)backend;
-  free(device);
+  shared_free(device_of(backend), device);
   counters.device_bytes -= (int64_t)bytes;
 }
 
@@ -117,6 +122,7 @@ static Status finish(DeviceFrame *frame) {
 
 static const BackendMethods methods = {
     .destroy = destroy,
+    .arrange = arrange,
     .keeps = keeps,
     .compile = compile,
     .weight_create = weight_create,
@@ -132,14 +138,20 @@ static const BackendMethods methods = {
 };
 
 Status mlx_backend_create(const Options *options, Logger logger, Backend **out_backend) {
-  const MlxBridge *bridge;
-  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
   const char *posing = getenv(CAPABILITIES_VARIABLE);
   if (posing && *posing && strcasecmp(posing, "metal") != 0)
     return fail(STATUS_INVALID, CAPABILITIES_VARIABLE " is \"%s\", but can only be metal", posing);
+  return mlx_backend_create_on(posing && *posing ? MLX_AS_METAL : MLX_CPU, options, logger,
+                               out_backend);
+}
+
+Status mlx_backend_create_on(int device, const Options *options, Logger logger,
+                             Backend **out_backend) {
+  const MlxBridge *bridge;
+  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
   MlxBackend *backend = malloc(sizeof *backend);
   if (!backend) return out_of_memory();
-  *backend = (MlxBackend){{&methods, *options, logger}, posing && *posing ? MLX_AS_METAL : MLX_CPU};
+  *backend = (MlxBackend){{&methods, *options, logger}, device};
   *out_backend = &backend->base;
   return OK;
 }

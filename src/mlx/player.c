@@ -76,7 +76,7 @@ static _Noreturn void out_of_room(Player *p, size_t bytes, const char *why) {
 
 // The system may grant less than there is room for, as under `ulimit -v`.
 static void probe_allocator(Player *p) {
-  if (p->run->build != MLX_BUILD_CPU || p->pending_bytes < LEAST_PROBED_BYTES) return;
+  if (!player_is_on_cpu(p) || p->pending_bytes < LEAST_PROBED_BYTES) return;
   void *pages =
       mmap(NULL, p->pending_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) out_of_room(p, p->pending_bytes, "which the system refuses");
@@ -113,7 +113,8 @@ static bool fits(const Player *p, size_t bytes) {
 
 // A recorded graph cannot be evaluated, and holds all of its memory at once.
 static void count_bytes(Player *p, size_t bytes, const MlxArray *newest) {
-  bool is_due = p->pending_bytes && p->pending_bytes + bytes > MOST_PENDING_BYTES;
+  bool is_due =
+      !p->can->whole_segments && p->pending_bytes && p->pending_bytes + bytes > MOST_PENDING_BYTES;
   if (!p->run->graph && (is_due || !fits(p, bytes))) evaluate_except(p, newest);
   if (!p->run->graph && !fits(p, bytes)) {  // MLX frees on other threads, a little later
     require(p, p->mlx->synchronize(p->run->device));

@@ -36,6 +36,10 @@ typedef struct Player {
   int pending_calls;
 } Player;
 
+static inline bool player_is_on_cpu(const Player *p) {
+  return p->run->device == MLX_CPU || p->run->device == MLX_AS_METAL;
+}
+
 void player_init(Player *p);  // `mlx` and `run` are set, and the rest is zero
 void player_deinit(Player *p);
 

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ir/build.h"
+#include "mlx/native.h"
 #include "mlx/player.h"
 
 static int64_t eval(Player *p, const Sym *sym) { return sym_eval(sym, p->run->bindings); }
@@ -87,6 +88,7 @@ static MlxArray *scatter_by_places(Player *p, const Node *node, MlxArray *const 
   int combine = (int)node->attrs.scatter.combine, rank = ir_rank(node);
   int64_t count = eval(p, node->in[1]->shape.dim[0]);
   MlxArray *x = in[0], *rows = in[1], *updates = in[2];
+  if (dtype_is_half(node->dtype)) updates = cast(p, updates, F32);
   MlxArray *zero = player_number(p, I32, 0), *none = player_number(p, I32, -1);
   MlxArray *places = player_call(p, (MlxCall){OP_IOTA, .shape = {1, {count}}});
   if (combine != SCATTER_REPLACE) {
@@ -107,11 +109,7 @@ static MlxArray *scatter_by_places(Player *p, const Node *node, MlxArray *const 
                                   .combine = OP_MAX});
   updates = take(p, updates, op2(p, OP_MAX, last, zero));
   if (combine != SCATTER_REPLACE) updates = op2(p, combine, x, updates);
-  return where_rows(p, rank, op2(p, OP_LE, zero, last), updates, x);
-}
-
-static bool lacks_scatter(const Player *p, DType dtype) {
-  return !p->can->wide_scatter && (dtype == I64 || dtype == U64);
+  return where_rows(p, rank, op2(p, OP_LE, zero, last), cast(p, updates, node->dtype), x);
 }
 
 static void set_slice(Player *p, const Node *node, MlxCall *call) {
@@ -150,7 +148,7 @@ static void set_pad(Player *p, const Node *node, MlxCall *call) {
 // allows.
 static size_t window_bytes(const Player *p, const Node *node, const MlxCall *call,
                            const MlxInts *taps) {
-  if (p->run->build != MLX_BUILD_CPU || (call->groups > 1 && ir_rank(node) > 3)) return 0;
+  if (!player_is_on_cpu(p) || (call->groups > 1 && ir_rank(node) > 3)) return 0;
   double bytes = (double)sizeof(float) *
                  (double)(call->shape.items[0] * call->groups * taps->items[taps->count - 1]);
   for (int i = 1; i < ir_rank(node) - 1; i++) {
@@ -220,16 +218,17 @@ static bool is_widened(const Player *p, const Node *node) {
 // and 7 ms.
 static bool needs_double(const Player *p, const Node *node) {
   Op op = node->op;
-  return p->run->build == MLX_BUILD_CPU &&
+  return player_is_on_cpu(p) &&
          (op == OP_EXP || op == OP_ERF || op == OP_SIGMOID || op == OP_SOFTMAX);
 }
 
 MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
   if (node->op == OP_CONST || node->op == OP_HOST) return leaf(p, node);
+  if (node->op == OP_NATIVE) return native_translate(p, node, in);
   if (node->op == OP_PICK) return in[0];
   if (node->op == OP_AFTER && node->in[1]->dtype == F64)  // MLX chooses the stream of this one
     return op2(p, OP_AFTER, in[0], cast(p, in[1], BOOL));
-  if (node->op == OP_SCATTER && lacks_scatter(p, node->dtype))
+  if (node->op == OP_SCATTER && !mlx_has_scatter(p->can, node))
     return scatter_by_places(p, node, in);
   if (node->op == OP_CHECK) return check(p, node, in[0], in[1]);
   if ((node->op == OP_DIV || node->op == OP_REM) && !dtype_is_float(node->dtype))
