@@ -64,7 +64,7 @@ def test_gated_delta_net(random, gate):
 def test_ragged_sequences(random):
     feeds = [
         {**delta_feed(random, bounds[-1:], len(bounds) - 1), "bounds": np.array(bounds, I32)}
-        for bounds in ([0, 3, 3, 8], [0, 1, 2], [0, 0, 4])
+        for bounds in ([0, 3, 3, 8], [0, 1, 2], [0, 0, 4], [0, 1, 1, 150, 152, 153, 153])
     ]
     ours = check(
         [node("GatedDeltaNet", "q k v bounds decay beta state", "y new", domain=MICROSOFT)], feeds, "y new"

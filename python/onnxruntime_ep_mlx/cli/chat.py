@@ -81,7 +81,7 @@ class Paged:
                 for event in self.engine.run(events):
                     if event.flags & (og.EngineEventFlags.FAILED | og.EngineEventFlags.CAPACITY_BLOCKED):
                         raise RuntimeError(
-                            f"genai's engine stopped with {event.error_code}; the cache may need more num_blocks"
+                            f"genai stopped with {event.error_code}; the cache may need more num_blocks"
                         )
                     if event.flags & og.EngineEventFlags.TOKEN:
                         yield int(event.token)

@@ -1,5 +1,6 @@
 // MoE and QMoE. Each pair of a token and a chosen expert is sorted into that expert's tiles, and a
 // loop takes one tile at a time. So only the chosen experts are read, and they stay quantized.
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -13,6 +14,7 @@
 
 enum { UP, DOWN, LINEAR, PROJECTIONS };  // fc1, fc2 and fc3
 enum { FIRST_ZEROS = 11, MIXING = 14, FIRST_GLOBAL_SCALE, QUANTIZED_INPUTS = 17 };
+enum { MOST_ROUNDS = 16 };  // so many experts are chosen one by one, which needs no sort
 
 typedef enum { RELU, GELU, SILU, IDENTITY, SQUARED_RELU, SWIGLU, GEGLU } Kind;
 typedef enum { APART, INTERLEAVED, HALVES } Fusion;
@@ -193,6 +195,20 @@ static void take_tile(Graph *g, void *context, Node *index, Node **values) {
 
 // ---- Routing
 
+// [tokens, chosen]: the experts with the highest logits, of equal ones the first.
+static Node *choose(Graph *g, Node *logits, int64_t chosen) {
+  if (chosen > MOST_ROUNDS)
+    return ir_part(g, ir_argsort(g, ir_unary(g, OP_NEG, logits), 1), 1, 0, chosen);
+  Node *choices[MOST_ROUNDS], *each = ir_iota(g, I64, ir_dim(g, logits, 1));
+  logits = ir_with(g, OP_MAX, logits, -FLT_MAX);
+  for (int i = 0; i < chosen; i++) {
+    choices[i] = ir_argmax(g, logits, 1, false);
+    logits =
+        ir_select(g, ir_binary(g, OP_EQ, each, choices[i]), ir_float(g, F32, -INFINITY), logits);
+  }
+  return ir_concat(g, choices, (int)chosen, 1);
+}
+
 // The shares [tokens, chosen] of the experts at `choices`, in float32.
 static Node *shares(const Mixture *m, Node *logits, Node *choices) {
   Graph *g = m->l->g;
@@ -212,15 +228,20 @@ static Node *fill_tiles(Mixture *m, Node *x, Node *choices, Sym *experts) {
   Node *places = ir_iota(g, I64, pairs), *sources = ir_unsqueeze(g, places, 1);
   m->experts = choices;
   if (guard_less(g, experts, pairs)) {
-    Node *order = ir_argsort(g, ir_cast(g, choices, I32), 0);
-    Node *is_before =
-        ir_binary(g, OP_LT, choices, ir_iota_along(g, I64, sym_plus(g, experts, 1), 0, 2));
-    Node *bounds = ir_reduce(g, OP_ADD, ir_cast(g, is_before, I32), axis_bit(1));
-    Ragged by_expert = ragged_of_bounds(g, ir_flatten(g, bounds, 0, 2), pairs);
+    // A counting sort.
+    Node *limits = ir_iota_along(g, I64, sym_plus(g, experts, 1), 0, 2);
+    Node *is_before = ir_cast(g, ir_binary(g, OP_LT, choices, limits), I32);
+    Node *bounds = ir_flatten(g, ir_reduce(g, OP_ADD, is_before, axis_bit(1)), 0, 2);
+    Node *is_own = ir_cast(g, ir_binary(g, OP_EQ, choices, limits), I32);
+    Node *earlier = ir_flatten(g, ir_cumulate(g, OP_ADD, is_own, 1, false, true), 0, 2);
+    earlier =
+        ir_gather(g, earlier, ir_add(g, ir_mul(g, choices, ir_sym(g, I64, pairs)), places), 0);
+    Node *sorted = ir_cast(g, ir_add(g, ir_gather(g, bounds, choices, 0), earlier), I64);
+    Ragged by_expert = ragged_of_bounds(g, bounds, pairs);
     Tiles tiles = ragged_tiles(g, &by_expert);
     m->experts = tiles.sequence;
-    sources = ir_gather(g, order, tiles.token, 0);
-    places = ir_scatter(g, SCATTER_REPLACE, places, order, tiles.place);
+    sources = ir_gather(g, ir_scatter(g, SCATTER_REPLACE, places, sorted, places), tiles.token, 0);
+    places = ir_gather(g, tiles.place, sorted, 0);
   }
   m->rows = ir_gather(g, x, ir_div(g, sources, ir_int(g, I64, m->chosen)), 0);
   return places;
@@ -240,7 +261,7 @@ static void lower_mixture(Lowering *l) {
   }
   Node *x = ir_flatten(g, given, 0, ir_rank(given) - 1);
   Node *logits = ir_reshape(g, ir_widen(g, input(l, 1)), SHAPE(ir_dim(g, x, 0), experts));
-  Node *choices = ir_part(g, ir_argsort(g, ir_unary(g, OP_NEG, logits), 1), 1, 0, m.chosen);
+  Node *choices = choose(g, logits, m.chosen);
   Node *places = fill_tiles(&m, x, ir_flatten(g, choices, 0, 2), experts);
   ir_loop(g, ir_dim(g, m.experts, 0), results, 0, 1, take_tile, &m);
   Node *y = ir_gather(g, ir_flatten(g, results[0], 0, 2), places, 0);

@@ -144,58 +144,122 @@ static Shape take_tokens(Lowering *l, GatedDelta *r) {
   return tokens;
 }
 
-// These two give the operands a batch axis, and return the length of each sequence.
-static Node *batch_evenly(Graph *g, GatedDelta *r, Sym *batch) {
+// From here on, operands and results have one axis for the tokens of all sequences.
+static void recur_evenly(Graph *g, GatedDelta r, Sym *batch, Node **out_results) {
   for (int i = 0; i < TOKEN_PARTS; i++) {
-    Node **x = token_part(r, i);
+    Node **x = token_part(&r, i);
     if (!*x) continue;
     Sym *const *dim = (*x)->shape.dim;
     *x = ir_reshape(g, *x, SHAPE(batch, sym_div(g, dim[0], batch), dim[1], dim[2]));
   }
-  return ir_broadcast(g, ir_sym(g, I64, ir_dim(g, r->value, 1)), SHAPE(batch));
+  recur(g, r, out_results);
+  for (int i = 0; i < DELTA_RESULTS; i++)
+    if (i != DELTA_STATE) out_results[i] = ir_flatten(g, out_results[i], 0, 2);
 }
 
-// Sequences are padded with tokens of zeros, which keep the state. `out_places` says where each
-// token is among the padded ones.
-static Node *batch_raggedly(Lowering *l, GatedDelta *r, Node *bounds, Node **out_places) {
-  Graph *g = l->g;
-  Sym *tokens = ir_dim(g, r->value, 0), *one = sym_int(g, 1);
-  Ragged ragged = ragged_of_bounds(g, bounds, tokens);
-  Sym *longest = sym_max(g, read_sym(l, ir_reduce(g, OP_MAX, ragged.counts, axis_bit(0))), one);
-  Node *offset = ir_iota(g, I64, longest);
-  Node *rows =
-      ir_select(g, ir_binary(g, OP_LT, offset, ir_unsqueeze(g, ragged.counts, 1)),
-                ir_add(g, ir_unsqueeze(g, ragged.starts, 1), offset), ir_sym(g, I64, tokens));
+// Takes the tokens at `offsets` [rows, width] of the rows' `sequences`. Past a sequence's end they
+// are zeros, which keep the state.
+static void take_rows(Graph *g, GatedDelta *r, const Ragged *ragged, Node *sequences,
+                      Node *offsets) {
+  Sym *tokens = ir_dim(g, ragged->sequence, 0);
+  sequences = ir_unsqueeze(g, sequences, 1);
+  Node *is_real = ir_binary(g, OP_LT, offsets, ir_gather(g, ragged->counts, sequences, 0));
+  Node *rows = ir_select(g, is_real, ir_add(g, ir_gather(g, ragged->starts, sequences, 0), offsets),
+                         ir_sym(g, I64, tokens));
   for (int i = 0; i < TOKEN_PARTS; i++) {
     Node **x = token_part(r, i);
     if (*x && !guard_equal(g, ir_dim(g, *x, 0), tokens))
       ir_fail(g, "the inputs differ in their number of tokens");
-    if (*x) *x = ir_gather(g, ir_pad(g, *x, 0, sym_int(g, 0), one, NULL), rows, 0);
+    if (*x) *x = ir_gather(g, ir_pad(g, *x, 0, sym_int(g, 0), sym_int(g, 1), NULL), rows, 0);
   }
-  *out_places = ir_add(g, ir_mul(g, ragged.sequence, ir_sym(g, I64, longest)),
-                       clamp_below(g, ragged.offset, longest));
-  return ragged.counts;
+}
+
+typedef struct {
+  GatedDelta operands;
+  Tiles tiles;
+} Tiled;
+
+static void take_tile(Graph *g, void *context, Node *index, Node **values) {
+  const Tiled *t = context;
+  GatedDelta r = t->operands;
+  index = ir_unsqueeze(g, index, 0);
+  for (int i = 0; i < TOKEN_PARTS; i++)
+    if (*token_part(&r, i)) *token_part(&r, i) = ir_gather(g, *token_part(&r, i), index, 0);
+  Node *offset = ir_gather(g, ir_part(g, t->tiles.offset, 1, 0, 1), index, 0);
+  Node *initial = ir_gather(g, r.state, ir_gather(g, t->tiles.sequence, index, 0), 0);
+  r.state = ir_select(g, ir_cast(g, offset, BOOL), values[0], initial);
+  recur(g, r, values + 1);
+  values[0] = values[1 + DELTA_STATE];
+}
+
+// One tile after another. Gives the place of each token among their rows.
+static Node *recur_in_tiles(Graph *g, GatedDelta r, const Ragged *ragged, Node **out_results) {
+  Shape states = SHAPE(ir_dim(g, ragged->counts, 0), ir_dim(g, r.value, 1), ir_dim(g, r.key, 2),
+                       ir_dim(g, r.value, 2));
+  r.state = r.state ? ir_cast(g, r.state, F32) : ir_full(g, F32, states, 0);
+  if (!guard_equal(g, ir_dim(g, r.state, 0), states.dim[0]))
+    ir_fail(g, "initial_state does not have one state for each sequence");
+  Tiled t = {r, ragged_tiles(g, ragged)};
+  take_rows(g, &t.operands, ragged, t.tiles.sequence, t.tiles.offset);
+  Node *values[1 + DELTA_RESULTS] = {ir_part(g, r.state, 0, 0, 1)};
+  ir_loop(g, ir_dim(g, t.tiles.sequence, 0), values, 1, DELTA_RESULTS, take_tile, &t);
+  for (int i = 0; i < DELTA_RESULTS; i++) out_results[i] = ir_flatten(g, values[1 + i], 0, 2);
+  Node *last = ir_with(g, OP_SUB, ir_add(g, ragged->starts, ragged->counts), 1);
+  last = ir_gather(g, t.tiles.place, clamp_below(g, last, ir_dim(g, r.value, 0)), 0);
+  last = ir_div(g, last, ir_sym(g, I64, ir_dim(g, t.tiles.offset, 1)));
+  Node *has_tokens = ir_cast(g, ragged->counts, BOOL);
+  for (int i = 1; i < states.rank; i++) has_tokens = ir_unsqueeze(g, has_tokens, -1);
+  out_results[DELTA_STATE] =
+      ir_select(g, has_tokens, ir_gather(g, out_results[DELTA_STATE], last, 0), r.state);
+  return t.tiles.place;
+}
+
+// Sequences run side by side, padded to the longest, unless that would more than double the work.
+static void recur_raggedly(Lowering *l, GatedDelta r, const Ragged *ragged, Node **out_results) {
+  Graph *g = l->g;
+  Sym *batch = ir_dim(g, ragged->counts, 0), *tokens = ir_dim(g, r.value, 0), *one = sym_int(g, 1);
+  Sym *longest = sym_max(g, read_sym(l, ir_reduce(g, OP_MAX, ragged->counts, axis_bit(0))), one);
+  Node *places;
+  if (guard_less(g, sym_times(g, sym_max(g, tokens, batch), 2), sym_mul(g, batch, longest))) {
+    places = recur_in_tiles(g, r, ragged, out_results);
+  } else {
+    take_rows(g, &r, ragged, ir_iota(g, I64, batch), ir_iota(g, I64, longest));
+    recur(g, r, out_results);
+    places = ir_add(g, ir_mul(g, ragged->sequence, ir_sym(g, I64, longest)),
+                    clamp_below(g, ragged->offset, longest));
+  }
+  for (int i = 0; i < DELTA_RESULTS; i++)
+    if (i != DELTA_STATE)
+      out_results[i] = ir_gather(g, ir_flatten(g, out_results[i], 0, 2), places, 0);
 }
 
 // For each sequence, the gates, then the keys, then the updates of its first tokens.
-static Node *capture(Lowering *l, const GatedDelta *r, Node *updates, Node *counts,
+static Node *capture(Lowering *l, GatedDelta r, Node *updates, const Ragged *ragged,
                      int64_t capacity) {
   Graph *g = l->g;
-  Node *is_taken = captured_slots(l, 9, counts, capacity);
+  Node *is_taken = captured_slots(l, 9, ragged->counts, capacity);
   if (has_input(l, 10)) {
     Node *is_active = ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL);
     is_taken = ir_binary(g, OP_AND, is_taken, is_active);
   }
-  Shape by_head = updates->shape;
-  by_head.dim[3] = sym_int(g, 1);
-  Node *gates = r->decay ? ir_unary(g, OP_EXP, r->decay) : ir_full(g, F32, by_head, 1);
-  Node *parts[] = {gates, ir_cast(g, r->key, F32), updates};
-  for (int i = 0; i < COUNT_OF(parts); i++) {
-    Sym *missing = sym_sub(g, sym_int(g, capacity), by_head.dim[1]);
-    Node *first = ir_pad(g, parts[i], 1, sym_int(g, 0), missing, NULL);
-    parts[i] = ir_flatten(g, zero_unless(g, is_taken, first), 1, 4);
-  }
+  r.value = updates;
+  if (!r.decay)
+    r.decay =
+        ir_full(g, F32, SHAPE(ir_dim(g, updates, 0), ir_dim(g, updates, 1), sym_int(g, 1)), 0);
+  take_rows(g, &r, ragged, ir_iota(g, I64, ir_dim(g, ragged->counts, 0)),
+            ir_iota(g, I64, sym_int(g, capacity)));
+  Node *parts[] = {ir_unary(g, OP_EXP, r.decay), ir_cast(g, r.key, F32), r.value};
+  for (int i = 0; i < COUNT_OF(parts); i++)
+    parts[i] = ir_flatten(g, zero_unless(g, is_taken, parts[i]), 1, 4);
   return ir_concat(g, parts, COUNT_OF(parts), 1);
+}
+
+// The operator's cumulative lengths, or those of `batch` sequences of one length.
+static Ragged find_sequences(Lowering *l, Sym *tokens, Sym *batch) {
+  Graph *g = l->g;
+  if (has_input(l, 3)) return ragged_of_bounds(g, input(l, 3), tokens);
+  Node *length = ir_sym(g, I64, sym_div(g, tokens, batch));
+  return ragged_of_bounds(g, ir_mul(g, ir_iota(g, I64, sym_plus(g, batch, 1)), length), tokens);
 }
 
 static void lower_gated_delta_net(Lowering *l) {
@@ -226,15 +290,18 @@ static void lower_gated_delta_net(Lowering *l) {
   if (has_input(l, 6))
     r.state = ir_move_axis(g, require_rank(g, input(l, 6), 4, "initial_state"), 2, 3);
   Sym *batch = tokens.rank == 2 ? tokens.dim[0] : r.state ? ir_dim(g, r.state, 0) : sym_int(g, 1);
-  Node *results[DELTA_RESULTS], *places = NULL;
-  Node *counts =
-      has_input(l, 3) ? batch_raggedly(l, &r, input(l, 3), &places) : batch_evenly(g, &r, batch);
-  recur(g, r, results);
-  Node *y = ir_flatten(g, results[DELTA_OUTPUT], 0, 2);
-  shape_extend(g, &tokens, &y->shape, 1, 3);
-  output_as_declared(l, 0, ir_reshape(g, places ? ir_gather(g, y, places, 0) : y, tokens));
+  Node *results[DELTA_RESULTS];
+  Ragged ragged = {0};
+  if (has_input(l, 3) || has_output(l, 2)) ragged = find_sequences(l, by_head.dim[0], batch);
+  if (has_input(l, 3)) {
+    recur_raggedly(l, r, &ragged, results);
+  } else {
+    recur_evenly(g, r, batch, results);
+  }
+  shape_extend(g, &tokens, &results[DELTA_OUTPUT]->shape, 1, 3);
+  output_as_declared(l, 0, ir_reshape(g, results[DELTA_OUTPUT], tokens));
   output_as_declared(l, 1, ir_move_axis(g, results[DELTA_STATE], 2, 3));
-  if (has_output(l, 2)) output(l, 2, capture(l, &r, results[DELTA_UPDATES], counts, capacity));
+  if (has_output(l, 2)) output(l, 2, capture(l, r, results[DELTA_UPDATES], &ragged, capacity));
 }
 
 static void lower_linear_attention_gate(Lowering *l) {
