@@ -1,0 +1,41 @@
+// The C face of MLX's distributed back ends: a second table in the bridge (mlx/distributed.cpp).
+//
+// All calls are made on the thread of watchdog.h. Errors are as in mlx/bridge.h.
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "base/dtype.h"
+
+#define MLX_ENGINES_SYMBOL "ort_mlx_engines"
+
+typedef struct MlxGroup MlxGroup;
+
+typedef struct Membership {
+  MlxGroup *handle;
+  int rank, size;
+} Membership;
+
+typedef enum { MOVE_SUM, MOVE_MAX, MOVE_MIN, MOVE_GATHER, MOVE_SEND, MOVE_RECEIVE } MoveKind;
+
+typedef struct Move {
+  MoveKind kind;
+  DType dtype;
+  int count, peer;
+} Move;
+
+typedef struct MlxEngines {
+  const char *(*is_available)(const char *backend, bool *out_available);
+  const char *(*join)(const char *backend, Membership *out_group);
+  const char *(*split)(MlxGroup *group, int color, int key, Membership *out_group);
+  void (*release)(MlxGroup *group);
+  void (*leave)(MlxGroup *world);
+  // The result replaces the operand in `io_data`, which has room for either.
+  const char *(*move)(MlxGroup *group, const Move *move, void *io_data);
+} MlxEngines;
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,154 @@
+#include "distributed/exchange.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arena.h"
+#include "distributed/watchdog.h"
+
+enum { PIECE_BYTES = 16 << 20 };
+
+// What the engines lack is a sum or a gather of which each rank keeps its share.
+static const struct {
+  const char *name;
+  MoveKind move;
+  bool keeps_share;
+} operations[] = {
+    [ALL_SUM] = {"all_sum", MOVE_SUM},
+    [ALL_MAX] = {"all_max", MOVE_MAX},
+    [ALL_MIN] = {"all_min", MOVE_MIN},
+    [ALL_GATHER] = {"all_gather", MOVE_GATHER},
+    [SUM_SCATTER] = {"sum_scatter", MOVE_SUM, true},
+    [ALL_TO_ALL] = {"all_to_all", MOVE_GATHER, true},
+    [SEND] = {"send", MOVE_SEND},
+    [RECEIVE] = {"recv", MOVE_RECEIVE},
+};
+
+// The thread works on a copy, as it may outlast the caller's patience and memory.
+typedef struct {
+  MlxGroup *handle;
+  Move move;
+  char data[];
+} Piece;
+
+typedef struct {
+  int64_t operation, dtype, count;
+} Intent;
+
+static const char *move_piece(const MlxEngines *engines, void *context) {
+  Piece *piece = context;
+  return engines->move(piece->handle, &piece->move, piece->data);
+}
+
+static int rows_of(const Group *group, MoveKind kind) {
+  return kind == MOVE_GATHER ? group->members.size : 1;
+}
+
+// `in` is NULL to receive. The caller frees the piece.
+static Status move(const Group *group, Move move, const void *in, Piece **out_piece) {
+  size_t bytes = dtype_bytes(move.dtype, move.count);
+  Piece *piece = malloc(sizeof *piece + bytes * rows_of(group, move.kind));
+  if (!piece) return watchdog_give_up(out_of_memory());
+  *piece = (Piece){group->members.handle, move};
+  if (in) memcpy(piece->data, in, bytes);
+  TRY(watchdog_run(move_piece, piece));
+  *out_piece = piece;
+  return OK;
+}
+
+static Status disagree(const Exchange *e, int64_t rank, const Intent *theirs) {
+  bool is_known = theirs->operation >= 0 && theirs->operation < COUNT_OF(operations);
+  return watchdog_give_up(
+      fail(STATUS_INVALID,
+           "the ranks are out of step: this one calls %s on %zu of %s, and rank %" PRId64
+           " calls %s on %" PRId64 " of %s",
+           operations[e->operation].name, e->count, dtype_name(e->dtype), rank,
+           is_known ? operations[theirs->operation].name : "something else", theirs->count,
+           dtype_name((DType)theirs->dtype)));
+}
+
+static Status agree(const Group *group, const Exchange *e) {
+  Intent ours = {e->operation == RECEIVE ? SEND : e->operation, e->dtype, (int64_t)e->count};
+  MoveKind kind = ours.operation == SEND ? operations[e->operation].move : MOVE_GATHER;
+  Piece *piece = NULL;
+  TRY(move(group, (Move){kind, U8, sizeof ours, (int)e->peer}, &ours, &piece));
+  Status status = OK;
+  for (int row = 0; !status && row < rows_of(group, kind); row++) {
+    Intent theirs;
+    memcpy(&theirs, piece->data + row * sizeof theirs, sizeof theirs);
+    if (memcmp(&theirs, &ours, sizeof ours) != 0)
+      status = disagree(e, kind == MOVE_GATHER ? row : e->peer, &theirs);
+  }
+  free(piece);
+  return status;
+}
+
+// `piece` stands for the operand's bytes from `start`.
+static void deliver(const Group *group, const Exchange *e, const Piece *piece, int64_t start) {
+  int64_t length = (int64_t)dtype_bytes(e->dtype, piece->move.count);
+  bool keeps_share = operations[e->operation].keeps_share;
+  int64_t kept = (int64_t)e->count * dtype_size(e->dtype) / (keeps_share ? group->members.size : 1);
+  int64_t first = keeps_share ? kept * group->members.rank : 0;
+  int64_t from = max64(start, first), to = min64(start + length, first + kept);
+  for (int row = 0; from < to && row < rows_of(group, piece->move.kind); row++)
+    memcpy((char *)e->out + row * kept + from - first, piece->data + row * length + from - start,
+           to - from);
+}
+
+static Status transfer(const Group *group, const Exchange *e) {
+  TRY(agree(group, e));
+  int size = dtype_size(e->dtype);
+  int64_t count = (int64_t)e->count, step = max64(PIECE_BYTES / size / group->members.size, 1);
+  for (int64_t done = 0; done < count; done += step) {
+    Move next = {operations[e->operation].move, e->dtype, (int)min64(step, count - done),
+                 (int)e->peer};
+    Piece *piece = NULL;
+    TRY(move(group, next, e->operation == RECEIVE ? NULL : (char *)e->in + done * size, &piece));
+    if (e->operation != SEND) deliver(group, e, piece, done * size);
+    free(piece);
+  }
+  return OK;
+}
+
+static Status check_peer(const Group *group, int64_t peer) {
+  int rank = group->members.rank, size = group->members.size;
+  if (peer < 0 || peer >= size || peer == rank)
+    return fail(STATUS_INVALID, "%" PRId64 " is no other rank: this is rank %d in a group of %d",
+                peer, rank, size);
+  if (group->engine == ENGINE_RING && (rank + 1) % size != peer && (peer + 1) % size != rank)
+    return fail(STATUS_UNSUPPORTED,
+                "the ring back end links neighbours only, not ranks %d and %" PRId64 ": use mpi",
+                rank, peer);
+  return OK;
+}
+
+static Status check(const Group *group, const Exchange *e) {
+  if (!e->dtype || dtype_carrier(e->dtype) != e->dtype)
+    return fail(STATUS_INVALID, "type %d (%s) cannot be exchanged", e->dtype, dtype_name(e->dtype));
+  if (e->count > (size_t)INT64_MAX / 64 / group->members.size)
+    return fail(STATUS_INVALID, "%zu elements fit no memory", e->count);
+  if (e->count && ((!e->in && e->operation != RECEIVE) || (!e->out && e->operation != SEND)))
+    return fail(STATUS_INVALID, "a buffer is NULL");
+  if (operations[e->operation].keeps_share && e->count % group->members.size)
+    return fail(STATUS_INVALID, "%zu elements do not divide among %d ranks", e->count,
+                group->members.size);
+  return e->operation == SEND || e->operation == RECEIVE ? check_peer(group, e->peer) : OK;
+}
+
+static Status run(Group *group, const Exchange *e) {
+  if (!group) return fail(STATUS_INVALID, "the group is NULL");
+  TRY(check(group, e));
+  if (group->members.size == 1) {
+    if (e->count) memmove(e->out, e->in, e->count * dtype_size(e->dtype));
+    return OK;
+  }
+  TRY(watchdog_take_turn());
+  Status status = transfer(group, e);
+  watchdog_end_turn();
+  return status;
+}
+
+Status exchange(Group *group, const Exchange *e) {
+  return annotate(run(group, e), "%s", operations[e->operation].name);
+}

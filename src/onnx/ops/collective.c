@@ -1,0 +1,135 @@
+// Operators that talk to the other ranks of the world group. Each is a call on the host, so it ends
+// a segment, runs in program order, and is never folded, merged or dropped.
+#include <inttypes.h>
+
+#include "distributed/exchange.h"
+#include "distributed/nodes.h"
+#include "onnx/registry.h"
+
+typedef struct {
+  Operation operation;
+  int64_t ranks;  // that the model is made for, or 0
+  int64_t rank;   // that this file is made for, or -1
+  int64_t peer;
+  HostTensor received;  // without data; it has no type if the operand gives the form
+} Settings;
+
+// A gather gains an axis in front, with a row for each rank.
+static Status create_result(Operation operation, const HostTensor *x, int ranks, HostTensor *y) {
+  int64_t dims[MAX_RANK + 1] = {ranks};
+  int added = operation == ALL_GATHER;
+  for (int i = 0; i < x->rank; i++) dims[added + i] = x->dims[i];
+  if (operation == SUM_SCATTER) {
+    if (!x->rank || dims[0] % ranks)
+      return fail(STATUS_INVALID, "there is no first axis that divides among %d ranks", ranks);
+    dims[0] /= ranks;
+  }
+  return host_tensor_create(x->dtype, x->rank + added, dims, y);
+}
+
+static Status communicate(const void *context, const HostTensor *inputs, HostTensor *y) {
+  const Settings *settings = context;
+  const HostTensor *x = settings->received.dtype ? &settings->received : inputs;
+  Group *group;
+  TRY(group_of_model(settings->ranks, &group));
+  if (settings->rank >= 0 && settings->rank != group->members.rank)
+    return fail(STATUS_INVALID, "the model is for rank %" PRId64 ", but this is rank %d",
+                settings->rank, group->members.rank);
+  if (settings->operation != SEND)
+    TRY(create_result(settings->operation, x, group->members.size, y));
+  size_t count = 1;
+  for (int i = 0; i < x->rank; i++) count *= x->dims[i];
+  return exchange(
+      group, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data, y->data});
+}
+
+static int64_t peer_attribute(Lowering *l, const char *name) {
+  if (!attr_find(l, name, ATTR_INT)) decline(l, "attribute '%s' is missing", name);
+  return attr_int(l, name, 0);
+}
+
+static Settings read_settings(Lowering *l) {
+  Settings settings = {l->variant, attr_int(l, "group_size", 0), attr_int(l, "rank", -1)};
+  if (l->variant == SEND) settings.peer = peer_attribute(l, "to");
+  if (l->variant == RECEIVE) settings.peer = peer_attribute(l, "source");
+  return settings;
+}
+
+// `x` is NULL for Recv, and so is the result for Send.
+static Node *call(Lowering *l, const Settings *settings, Node *x) {
+  Node *y = NULL;
+  const Settings *copy = arena_copy(l->g->arena, settings, sizeof *settings);
+  run_on_host(l, (HostCall){communicate, copy, x != NULL, settings->operation != SEND}, &x, &y);
+  return y;
+}
+
+// What comes from the host has unknown sizes. Later nodes need to know them as the operand's.
+static Node *with_shape(Graph *g, Node *y, Shape shape) {
+  if (!shape_guard_equal(g, &y->shape, &shape))
+    ir_fail(g, "the result has shape %s, not %s", shape_text(g, &y->shape), shape_text(g, &shape));
+  return ir_reshape(g, y, shape);
+}
+
+static void lower_collective(Lowering *l) {
+  Settings settings = read_settings(l);
+  claim(l);
+  Node *x = input(l, 0), *y = call(l, &settings, x);
+  Shape shape = x->shape;
+  if (l->variant == SUM_SCATTER) shape.dim[0] = y->shape.dim[0];
+  output(l, 0, y ? with_shape(l->g, y, shape) : x);
+}
+
+static void gather_along(Lowering *l, int64_t axis) {
+  Settings settings = read_settings(l);
+  claim(l);
+  Graph *g = l->g;
+  Node *x = input(l, 0);
+  if (!ir_rank(x)) x = ir_reshape(g, x, SHAPE(sym_int(g, 1)));
+  int at = ir_axis(g, axis, ir_rank(x));
+  Node *rows = call(l, &settings, x);
+  Shape stacked = SHAPE(sym_int(g, guard_value(g, rows->shape.dim[0]))), joined = x->shape;
+  int64_t perm[MAX_RANK] = {0};
+  for (int i = 0; i < ir_rank(x); i++) {
+    shape_push(g, &stacked, x->shape.dim[i]);
+    perm[i + (i >= at)] = i + 1;
+  }
+  joined.dim[at] = sym_mul(g, stacked.dim[0], joined.dim[at]);
+  output(l, 0, ir_reshape(g, ir_transpose(g, with_shape(g, rows, stacked), perm), joined));
+}
+
+static void lower_all_gather(Lowering *l) { gather_along(l, 0); }
+
+static void lower_contrib_all_gather(Lowering *l) { gather_along(l, attr_int(l, "axis", 1)); }
+
+static void lower_recv(Lowering *l) {
+  Settings settings = read_settings(l);
+  Ints dims = attr_ints(l, "shape");
+  DType dtype = output_type(l, 0);
+  if (attr_int(l, "dtype", dtype) != dtype) decline(l, "dtype is not the type of the output");
+  if (dims.count > MAX_MODEL_RANK) decline(l, "shape has more than %d axes", MAX_MODEL_RANK);
+  claim(l);
+  Shape shape = {0};
+  settings.received = (HostTensor){dtype, dims.count};
+  for (int i = 0; i < dims.count; i++) {
+    if (dims.items[i] < 0) ir_fail(l->g, "shape holds %" PRId64 ": use RecvLike", dims.items[i]);
+    settings.received.dims[i] = dims.items[i];
+    shape_push(l->g, &shape, sym_int(l->g, dims.items[i]));
+  }
+  output(l, 0, with_shape(l->g, call(l, &settings, NULL), shape));
+}
+
+// ep/schemas.c makes a schema of each row.
+const OnnxOp collective_ops[] = {
+    {DISTRIBUTED, "AllSum", 1, 1, 1, lower_collective, ALL_SUM},
+    {DISTRIBUTED, "AllMax", 1, 1, 1, lower_collective, ALL_MAX},
+    {DISTRIBUTED, "AllMin", 1, 1, 1, lower_collective, ALL_MIN},
+    {DISTRIBUTED, "AllGather", 1, 1, 1, lower_all_gather, ALL_GATHER},
+    {DISTRIBUTED, "SumScatter", 1, 1, 1, lower_collective, SUM_SCATTER},
+    {DISTRIBUTED, "Send", 1, 1, 1, lower_collective, SEND},
+    {DISTRIBUTED, "Recv", 1, 1, 0, lower_recv, RECEIVE},
+    {DISTRIBUTED, "RecvLike", 1, 1, 1, lower_collective, RECEIVE},
+    {MICROSOFT, "AllReduce", 1, 1, 1, lower_collective, ALL_SUM},
+    {MICROSOFT, "AllGather", 1, 1, 1, lower_contrib_all_gather, ALL_GATHER},
+    {MICROSOFT, "AllToAll", 1, 1, 1, lower_collective, ALL_TO_ALL},
+    {0},
+};
