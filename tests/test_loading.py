@@ -137,13 +137,20 @@ print(ours.run(None, {{"x": x}})[0])
 
 
 def test_auto_takes_what_the_cpu_provider_lacks():
-    def partitions_under_auto(nodes, feed):
-        return partitions(session(model(nodes, [feed]), fallback=True, device="auto"))
+    def partitions_under_auto(nodes, feed, outputs="y"):
+        return partitions(session(model(nodes, [feed], outputs), fallback=True, device="auto"))
 
     half = [node("Cast", "x", "h", to=16), node("Mul", "h h", "s"), node("Cast", "s", "y", to=1)]
     assert partitions_under_auto(half, {"x": np.ones(2, F32)}) == 1
     feed = {name: np.ones((1, 16), np.float16) for name in "qkv"}
     feed |= {name: np.ones((1, 256, 1, 16), np.float16) for name in ("keys", "values")}
     feed |= {"starts": np.int32([0, 1]), "past": np.int32([0]), "table": np.int32([[0]])}
-    paged = node("PagedAttention", " ".join(feed), "y", domain=harness.MICROSOFT, num_heads=1, kv_num_heads=1)
-    assert partitions_under_auto([paged], feed) == 1
+    paged = node(
+        "PagedAttention",
+        " ".join(feed),
+        "y new_keys new_values",
+        domain=harness.MICROSOFT,
+        num_heads=1,
+        kv_num_heads=1,
+    )
+    assert partitions_under_auto([paged], feed, "y new_keys new_values") == 1
