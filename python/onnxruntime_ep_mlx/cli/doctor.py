@@ -15,9 +15,9 @@ REINSTALL = "Run: pip install --force-reinstall 'onnxruntime-ep-mlx-c{}'"
 
 
 def add_command(commands: Any) -> None:
-    common.add_parser(commands, "doctor", "say what works here, and how to mend the rest").set_defaults(
-        run=run
-    )
+    parser = common.add_parser(commands, "doctor", "say what works here, and how to mend the rest")
+    parser.add_argument("--self-test", action="store_true", help="check each fused lowering on this GPU")
+    parser.set_defaults(run=run)
 
 
 def check_runtime() -> str:
@@ -66,13 +66,18 @@ def examine() -> list[dict[str, Any]]:
     if loads["ok"]:
         checks["MLX on the CPU"] = functools.partial(check_computing, REINSTALL.format(""), device="cpu")
     if loads["ok"] and chooses["ok"] and status().gpu_active:
-        on_gpu = functools.partial(check_computing, REINSTALL.format("[cuda13]"), device="gpu")
+        extra = "[cuda13]" if status().backend == "cuda" else ""
+        on_gpu = functools.partial(check_computing, REINSTALL.format(extra), device="gpu")
         checks["kernels on the GPU"] = on_gpu
         checks["MLX on the GPU"] = functools.partial(on_gpu, enable_compile=False)
     return [loads, chooses, *(outcome(*each) for each in checks.items())]
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.self_test:
+        from . import self_test  # it needs onnx, which the other checks do not
+
+        return self_test.run(arguments.json)
     outcomes = examine()
     well = all(each["ok"] for each in outcomes)
     if arguments.json:
