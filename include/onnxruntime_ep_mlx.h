@@ -17,7 +17,7 @@ ORT_MLX_API const char *ort_mlx_version(void);
 // Each field is a string that ends with a zero.
 typedef struct OrtMlxStatus {
   char policy[8];   // "auto", "gpu", "cpu" or "off"
-  char backend[8];  // "cuda" or "cpu"
+  char backend[8];  // "cuda", "metal" or "cpu"
   char device_name[128];
   char warning[1024];  // empty when all is well
   int32_t gpu_active;

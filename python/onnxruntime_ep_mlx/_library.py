@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Mapping
 from importlib import resources
 
 
 def library_path() -> str:
     """The path to give ONNX Runtime."""
-    return str(resources.files(__package__) / "libonnxruntime_mlx_ep.so")
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return str(resources.files(__package__) / f"libonnxruntime_mlx_ep.{suffix}")
 
 
 get_library_path = library_path

@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "cuda/pinned.h"
+#include "ep/gpu.h"
 
 static OrtMemoryInfo *memory_info;
 
@@ -20,12 +20,12 @@ Status result_memory_info(const OrtMemoryInfo **out_info) {
 
 static void *allocate(OrtAllocator *allocator, size_t bytes) {
   (void)allocator;
-  return pinned_allocate(bytes);
+  return gpu_kind.memory->result_allocate(bytes);
 }
 
 static void deallocate(OrtAllocator *allocator, void *memory) {
   (void)allocator;
-  pinned_free(memory);
+  gpu_kind.memory->result_free(memory);
 }
 
 static const OrtMemoryInfo *info(const OrtAllocator *allocator) {

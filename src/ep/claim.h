@@ -3,8 +3,8 @@
 
 #include "base/options.h"
 #include "base/timeline.h"
-#include "cuda/driver.h"
 #include "ep/api.h"
+#include "ep/gpu.h"
 
 typedef struct Claimant {
   const Options *options;

@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/tensors.h"
-
 typedef struct {
   OrtAllocator allocator;
   OrtMemoryInfo *info;
@@ -15,17 +13,23 @@ typedef struct {
 // By device id. They are set while the library is registered.
 static DeviceMemory memories[MAX_GPUS];
 
+// NULL where device tensors are in the host's memory.
+static Gpu *separate_gpu(const DeviceMemory *memory) {
+  return gpu_kind.memory ? memory->gpu : NULL;
+}
+
 static void *allocate(OrtAllocator *allocator, size_t bytes) {
-  Gpu *gpu = ((DeviceMemory *)allocator)->gpu;
+  Gpu *gpu = separate_gpu((DeviceMemory *)allocator);
   if (!gpu) return malloc(bytes + 1);
   void *device = NULL;
-  status_free(gpu_tensor_allocate(gpu, bytes + 1, &device));  // ONNX Runtime reports a NULL
+  status_free(
+      gpu_kind.memory->tensor_allocate(gpu, bytes + 1, &device));  // ONNX Runtime reports a NULL
   return device;
 }
 
 static void deallocate(OrtAllocator *allocator, void *memory) {
-  Gpu *gpu = ((DeviceMemory *)allocator)->gpu;
-  if (gpu && memory) gpu_tensor_free(gpu, memory);
+  Gpu *gpu = separate_gpu((DeviceMemory *)allocator);
+  if (gpu && memory) gpu_kind.memory->tensor_free(gpu, memory);
   if (!gpu) free(memory);
 }
 
@@ -98,7 +102,8 @@ static Status copy_tensor(const OrtValue *from, OrtValue *to) {
   TRY(ORT(GetTensorData, from, &source));
   TRY(ORT(GetTensorMutableData, to, &target));
   if (!bytes || source == target) return OK;
-  if (memory && memory->gpu) return gpu_tensor_copy(memory->gpu, target, source, bytes);
+  if (memory && separate_gpu(memory))
+    return gpu_kind.memory->tensor_copy(memory->gpu, target, source, bytes);
   memmove(target, source, bytes);
   return OK;
 }

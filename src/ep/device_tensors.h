@@ -3,8 +3,8 @@
 // is the host's, but ONNX Runtime treats it as a GPU's all the same.
 #pragma once
 
-#include "cuda/driver.h"
 #include "ep/api.h"
+#include "ep/gpu.h"
 
 // `gpu` is NULL for MLX's CPU, here and below.
 MUST_USE Status device_memory_info(Gpu *gpu, const OrtMemoryInfo **out_info);

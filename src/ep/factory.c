@@ -12,7 +12,6 @@
 #include "onnxruntime_ep_mlx.h"
 
 #define DEFAULT_NAME "MLXExecutionProvider"
-enum { NVIDIA_ID = 0x10DE };
 
 typedef struct {
   OrtEpFactory base;
@@ -57,7 +56,7 @@ typedef struct {
 static Status offer(const Offer *o, const OrtHardwareDevice *hardware, Gpu *gpu) {
   const OrtMemoryInfo *memory = NULL;
   if (o->factory->device_tensors) TRY(device_memory_info(gpu, &memory));
-  if (gpu && !memory) TRY(result_memory_info(&memory));
+  if (gpu && gpu_kind.memory && !memory) TRY(result_memory_info(&memory));
   char number[16];
   snprintf(number, sizeof number, "%d", gpu ? gpu->index : 0);
   OrtKeyValuePairs *options;
@@ -85,8 +84,8 @@ static const OrtHardwareDevice *listed(const Offer *o, OrtHardwareDeviceType typ
 static Status offer_gpu(const Offer *o, Gpu *gpu, OrtHardwareDevice **invented) {
   const OrtHardwareDevice *hardware = listed(o, OrtHardwareDeviceType_GPU, gpu->pci_bus_id);
   if (!hardware && !*invented)
-    TRY(from_ort(ort_ep->CreateHardwareDevice(OrtHardwareDeviceType_GPU, NVIDIA_ID, gpu->index,
-                                              "NVIDIA", NULL, invented)));
+    TRY(from_ort(ort_ep->CreateHardwareDevice(OrtHardwareDeviceType_GPU, gpu_kind.vendor_id,
+                                              gpu->index, gpu_kind.vendor, NULL, invented)));
   return offer(o, hardware ? hardware : *invented, gpu);
 }
 
@@ -98,7 +97,7 @@ static Status offer_devices(const Offer *o, size_t most) {
   Gpu *gpus = NULL;
   int count = 0;
   if (options.device != DEVICE_CPU && options.device != DEVICE_OFF)
-    status_free(cuda_usable_gpus(&gpus, &count));
+    status_free(gpu_kind.usable(&gpus, &count));
   for (int i = 0; i < count && *o->count < most; i++)
     TRY(offer_gpu(o, &gpus[i], &o->factory->invented[i]));
   const OrtHardwareDevice *cpu = listed(o, OrtHardwareDeviceType_CPU, NULL);
@@ -132,7 +131,7 @@ static OrtStatus *create_allocator(OrtEpFactory *factory, const OrtMemoryInfo *i
                                    const OrtKeyValuePairs *options, OrtAllocator **out_allocator) {
   (void)factory, (void)options;
   OrtAllocator *on_device = info ? device_allocator(info) : NULL;
-  *out_allocator = on_device ? on_device : info ? result_allocator() : NULL;
+  *out_allocator = on_device ? on_device : info && gpu_kind.memory ? result_allocator() : NULL;
   return NULL;
 }
 

@@ -1,29 +1,32 @@
 // The functions of onnxruntime_ep_mlx.h for the platform and its memory. Those for memory load
 // neither the driver nor MLX.
+#include <string.h>
+
 #include "base/counters.h"
-#include "cuda/usable.h"
+#include "ep/gpu.h"
+#include "mlx/metal.h"
 #include "mlx/thread.h"
 #include "onnxruntime_ep_mlx.h"
 
-int ort_mlx_cuda_is_available(void) {
+static bool is_available(const char *kind) {
+  if (strcmp(gpu_kind.name, kind) != 0) return false;
   Gpu *gpus;
   int count;
-  status_free(cuda_usable_gpus(&gpus, &count));
+  status_free(gpu_kind.usable(&gpus, &count));
   return count > 0;
 }
 
-// The library is built for Linux alone.
-int ort_mlx_metal_is_available(void) { return 0; }
-const char *ort_mlx_metallib_path(void) { return NULL; }
-
-uint64_t ort_mlx_set_wired_limit(uint64_t bytes) {
-  static _Atomic(uint64_t) limit;
-  return atomic_exchange(&limit, bytes);
+int ort_mlx_cuda_is_available(void) { return is_available("cuda"); }
+int ort_mlx_metal_is_available(void) { return is_available("metal"); }
+const char *ort_mlx_metallib_path(void) {
+  return is_available("metal") ? metal_kernels_path() : NULL;
 }
 
+uint64_t ort_mlx_set_wired_limit(uint64_t bytes) { return metal_set_wired_limit(bytes); }
+
 void ort_mlx_memory_stats(OrtMlxMemory *out_memory) {
-  *out_memory =
-      (OrtMlxMemory){counters.device_bytes, counters.peak_device_bytes, cuda_cached_bytes()};
+  *out_memory = (OrtMlxMemory){counters.device_bytes, counters.peak_device_bytes,
+                               gpu_kind.memory ? gpu_kind.memory->cached_bytes() : 0};
   for (MlxBuild build = 0; build < MLX_BUILD_COUNT; build++) {
     const MlxBridge *mlx = mlx_if_started(build);
     MlxMemory memory = mlx ? mlx->memory() : (MlxMemory){0};
@@ -43,7 +46,7 @@ int ort_mlx_clear_cache(void) {
   Status status = OK;
   for (MlxBuild build = 0; build < MLX_BUILD_COUNT && !status; build++)
     if (mlx_if_started(build)) status = mlx_run(build, 0, clear_mlx_cache, NULL);
-  cuda_clear_cache();
+  if (gpu_kind.memory) gpu_kind.memory->clear_cache();
   int result = status ? -1 : 0;
   status_free(status);
   return result;

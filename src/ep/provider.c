@@ -36,7 +36,7 @@ static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
 
 static Status ensure_backend(Provider *p) {
   if (p->backend) return OK;
-  TRY(p->gpu ? cuda_backend_create(p->gpu, &p->options, p->logger, &p->backend)
+  TRY(p->gpu ? gpu_kind.backend_create(p->gpu, &p->options, p->logger, &p->backend)
              : mlx_backend_create(&p->options, p->logger, &p->backend));
   p->backend->timeline = &p->timeline;
   return OK;

@@ -42,7 +42,7 @@ int ort_mlx_status_with(const char *const *names, const char *const *values, siz
     return -1;
   }
   SET_TEXT(out_status->policy, policies[options.device]);
-  SET_TEXT(out_status->backend, selection.gpu ? "cuda" : "cpu");
+  SET_TEXT(out_status->backend, selection.gpu ? gpu_kind.name : "cpu");
   SET_TEXT(out_status->device_name, selection.gpu ? selection.gpu->name : "CPU");
   if (selection.trouble && (selection.has_gpu || options.device == DEVICE_GPU))
     SET_TEXT(out_status->warning, selection.trouble->message);

@@ -7,13 +7,13 @@ Selection select_device(const Options *options) {
   if (options->device == DEVICE_CPU || options->device == DEVICE_OFF) return (Selection){0};
   Gpu *gpus;
   int count;
-  Status trouble = cuda_usable_gpus(&gpus, &count);
+  Status trouble = gpu_kind.usable(&gpus, &count);
   for (int i = 0; i < count; i++)
     if (gpus[i].index == options->device_id) return (Selection){&gpus[i], OK, true};
   if (!trouble)
     trouble = fail(STATUS_INVALID, "device_id is %" PRId64 ", which is none of the %d usable GPUs",
                    options->device_id, count);
-  return (Selection){NULL, trouble, cuda_gpu_is_present()};
+  return (Selection){NULL, trouble, gpu_kind.is_present()};
 }
 
 static bool computes_in_bfloat16(const OnnxNode *node) {

@@ -1,8 +1,7 @@
 // Where a session runs, by its `device` option and what the machine has.
 #pragma once
 
-#include "cuda/backend.h"
-#include "cuda/usable.h"
+#include "ep/gpu.h"
 #include "onnx/model.h"
 
 typedef struct Selection {
