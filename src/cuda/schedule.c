@@ -47,8 +47,14 @@ Buffer *result_buffer(Scheduler *s, Node *several, int result, Sym *bytes) {
 
 Buffer *buffer_of(Scheduler *s, Node *stored) {
   Buffer **buffer = place_of(s, stored);
-  if (!*buffer && stored->op == OP_CONST)
-    *buffer = new_buffer(s, (Buffer){IN_CONSTANT, .constant = stored->attrs.constant.data});
+  if (!*buffer && stored->op == OP_CONST) {
+    Constant *constant = stored->attrs.constant.data;
+    // Builders fold small constants into new ones, which nobody uploads after the passes.
+    if (constant->bytes && !constant->device)
+      arena_raise(s->g->arena,
+                  fail(STATUS_INTERNAL, "%s: a constant is not on the GPU", s->g->origin));
+    *buffer = new_buffer(s, (Buffer){IN_CONSTANT, .constant = constant});
+  }
   return *buffer ? *buffer : (*buffer = scratch_buffer(s, node_bytes(s->g, stored)));
 }
 

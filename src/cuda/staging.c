@@ -6,9 +6,12 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
-// Waking a thread takes about as long as copying 512 KiB.
-enum { LEAST_CHUNK = 128 << 10, MOST_CHUNKS = 64, LEAST_SHARED = 1 << 20, MOST_HELPERS = 7 };
+// Waking a thread takes about as long as copying 256 KiB.
+enum { LEAST_CHUNK = 64 << 10, MOST_CHUNKS = 32, LEAST_SHARED = 512 << 10, MOST_HELPERS = 7 };
 
 typedef struct {
   char *staging;
@@ -32,11 +35,22 @@ static size_t chunk_start(const Job *job, int chunk) {
   return (size_t)min64((int64_t)job->chunk * chunk, (int64_t)job->bytes);
 }
 
+// The GPU reads lines that lie dirty in some core's cache at less than half the speed of the bus.
+static void copy_past_cache(char *to, const char *from, size_t bytes) {
+  size_t done = 0;
+#ifdef __SSE2__
+  for (; (uintptr_t)to % 16 == 0 && done + 16 <= bytes; done += 16)
+    _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
+  _mm_sfence();
+#endif
+  memcpy(to + done, from + done, bytes - done);
+}
+
 static bool stage_chunk(Job *job) {
   int chunk = job->next < job->count ? job->next++ : job->count;
   if (chunk >= job->count) return false;
   size_t start = chunk_start(job, chunk);
-  memcpy(job->staging + start, job->host + start, chunk_start(job, chunk + 1) - start);
+  copy_past_cache(job->staging + start, job->host + start, chunk_start(job, chunk + 1) - start);
   job->staged[chunk] = true;
   return true;
 }
