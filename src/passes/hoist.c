@@ -48,7 +48,9 @@ static Fact examine(const Hoister *h, const Node *node) {
   int64_t bytes = (int64_t)dtype_bytes(node->dtype, shape_count_now(&node->shape));
   if (node->op == OP_CONST) fact.weight_bytes = bytes;
   for (int i = 0; i < node->count; i++) {
-    const Fact *operand = &h->facts[node->in[i]->id];
+    // What is widened only to be summed may outgrow its weights, as it is not kept.
+    bool is_summed_wide = node->op == OP_REDUCE && node->in[i]->op == OP_CAST;
+    const Fact *operand = &h->facts[(is_summed_wide ? node->in[i]->in[0] : node->in[i])->id];
     if (!operand->constant) return (Fact){0};
     fact.weight_bytes = min64(fact.weight_bytes + operand->weight_bytes, MAX_ELEMENTS);
     fact.key = hash_word(fact.key, operand->key);
