@@ -145,7 +145,9 @@ static void add_variants(Kernel *k) {
     add_warpgroups(k, widest > 32 ? sym_max(k->g, is_long, is_many) : is_long, widest);
   if (gpu->architecture != 90 || widest <= 32)
     add_split(k, is_many, (Split){1, 64, 64, .resident = widest <= 32 ? 3 : 1});
-  add_split(k, exceeds(k, key_count(k), 128), (Split){4, 64, 256, .is_one_run = true});
+  for (int is_alone = 1; is_alone >= 0; is_alone--)
+    add_split(k, exceeds(k, key_count(k), 128), (Split){4, 64, 256, true, is_alone});
+  add_split(k, always, (Split){4, 32, 128, .is_alone = true});
   add_split(k, NULL, (Split){4, 32, 128});
 }
 
