@@ -8,6 +8,7 @@
 #include "ep/allocator.h"
 #include "ep/device_tensors.h"
 #include "ep/provider.h"
+#include "ep/schemas.h"
 #include "ep/selection.h"
 #include "onnxruntime_ep_mlx.h"
 
@@ -196,7 +197,9 @@ ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *bas
                                 .CreateAllocator = create_allocator,
                                 .ReleaseAllocator = release_allocator,
                                 .CreateDataTransfer = create_transfer,
-                                .IsStreamAware = is_stream_aware},
+                                .IsStreamAware = is_stream_aware,
+                                .GetNumCustomOpDomains = schemas_count_domains,
+                                .GetCustomOpDomains = schemas_get_domains},
                        .name = copy};
   out_factories[(*out_count)++] = &factory->base;
   return NULL;

@@ -1,5 +1,7 @@
 #include "onnx/partition.h"
 
+#include "distributed/nodes.h"
+
 typedef struct {
   Arena *arena;
   const OnnxGraph *graph;
@@ -26,6 +28,7 @@ static int producer(const Partitioner *p, const OnnxValue *value) {
 // A node's level is the most changes of hands on any path to it, so edges never lead to a lower
 // level, and a path between two claimed nodes of one level holds claimed nodes alone.
 static void assign_levels(Partitioner *p) {
+  int communicating = 0;  // the level of the last such node, as they must keep their order
   for (int n = 0; n < p->graph->nodes.count; n++) {
     const OnnxNode *node = &p->graph->nodes.items[n];
     p->levels[n] = !p->reasons[n];  // claimed nodes have the odd levels
@@ -35,6 +38,8 @@ static void assign_levels(Partitioner *p) {
         p->levels[n] =
             (int)max64(p->levels[n], p->levels[source] + (!p->reasons[source] != !p->reasons[n]));
     }
+    if (!p->reasons[n] && node_communicates(node))
+      communicating = p->levels[n] = (int)max64(p->levels[n], communicating);
   }
 }
 
