@@ -74,6 +74,7 @@ static void print_region(Graph *g, const Region *region, int indent, Text *text)
     const Node *node = order.items[n];
     numbers[node->id] = n;
     text_add(text, "%*s%%%d = %s", indent, "", n, op_info[node->op].name);
+    if (node->op == OP_NATIVE) text_add(text, " %s", node->attrs.native.name);
     if (node->dtype) {
       text_add(text, " %s[", dtype_name(node->dtype));
       print_syms(node->shape.dim, ir_rank(node), I64, text);

@@ -149,13 +149,13 @@ static void compile(void *context) {
   region_verify(g, &plan->region);
   // A spelled-out norm needs float32 statistics to be right in half precision, fused or not.
   (backend->options.enable_compile ? pass_fuse : fuse_norms)(g, &plan->region);
-  if (backend->methods->arrange) backend->methods->arrange(backend, g, &plan->region);
   const char *dump_path = backend->options.dump_ir;
   Text dump = {.arena = g->arena};
   if (*dump_path) {
     text_add(&dump, "segment at %d, after fusion\n", plan->start.instruction);
     region_print(g, &plan->region, &dump);
   }
+  if (backend->methods->arrange) backend->methods->arrange(backend, g, &plan->region);
   pass_hoist(g, &plan->region, compute_constants, c);
   prepare(plan, backend, &plan->region);
   set_arguments(plan, true);
