@@ -93,13 +93,19 @@ static void add_split(Kernel *k, Sym *condition, Split s) {
   int bytes = split_bytes(k, &s);
   if (s.is_one_run) condition = sym_mul(g, condition, within(k, key_count(k), s.span));
   if (s.is_alone) condition = sym_mul(g, condition, within(k, blocks, gpu->multiprocessors));
-  if (s.is_alone && gpu->architecture == 90) bytes = HALF_OF_SHARED + 1024;
+  int most_bytes = gpu->architecture == 90 ? HALF_OF_SHARED + 1024 : bytes;
   const char *defines =
       arena_format(g->arena,
                    "constexpr int WARPS = %d, KEY_WARPS = %d, RUN = %d, SPAN = %d, ONE_RUN = %d, "
                    "RESIDENT = %d;\n",
                    s.warps, s.key_warps, s.run, s.span, s.is_one_run, (int)max64(s.resident, 1));
-  kernel_variant(k, (Variant){condition, "attention", defines, {blocks}, 32 * s.warps, bytes});
+  kernel_variant(k, (Variant){condition,
+                              "attention",
+                              defines,
+                              {blocks},
+                              32 * s.warps,
+                              s.is_alone ? most_bytes : bytes,
+                              .most_shared_bytes = most_bytes});
 }
 
 static void add_warpgroups(Kernel *k, Sym *condition, int widest) {
