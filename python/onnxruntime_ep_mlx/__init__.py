@@ -5,6 +5,7 @@ import onnxruntime_ep_mlx as mlx_ep
 session = mlx_ep.InferenceSession("model.onnx")
 """
 
+from . import distributed
 from ._explain import Explanation, explain
 from ._genai import genai_model
 from ._library import counters, get_library_path, library_path, vendor, version
@@ -42,6 +43,7 @@ __all__ = [
     "clear_cache",
     "counters",
     "cuda_is_available",
+    "distributed",
     "ep_name",
     "explain",
     "genai_model",

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
+#include "distributed/nodes.h"
 
 typedef struct Scope {
   struct Scope *outer;
@@ -239,9 +240,15 @@ static OnnxNode import_node(Importer *im, Scope *scope, const OrtNode *source) {
 static const OrtNode **import_nodes(Importer *im, Scope *scope, const OrtGraph *source,
                                     OnnxGraph *graph) {
   LIST(im, OrtNode, nodes, count, Graph, Nodes, source);
-  for (size_t i = 0; i < count; i++)
+  size_t *places = NEW(im->arena, size_t, count);
+  for (size_t i = 0; i < count; i++) {
     VEC_PUSH(im->arena, graph->nodes, import_node(im, scope, nodes[i]));
-  return nodes;
+    CALL(im, Node_GetId, nodes[i], &places[i]);
+  }
+  const int *order = order_communication(im->arena, graph, places);
+  const OrtNode **ordered = NEW(im->arena, const OrtNode *, count);
+  for (size_t i = 0; i < count; i++) ordered[i] = nodes[order[i]];
+  return ordered;
 }
 
 static const OrtNode **import_graph(Importer *im, Scope *scope, const OrtGraph *source,
@@ -272,6 +279,7 @@ OnnxModel *import_model(Arena *arena, const OrtGraph *graph, const OrtNode *fuse
                         const OrtNode ***out_nodes) {
   Importer im = {arena, NEW(arena, OnnxModel, 1), fused != NULL};
   const OrtNode **nodes = import_graph(&im, &(Scope){0}, graph, fused, &im.model->graph);
+  if (fused) arena_check(arena, check_ranks(&im.model->graph));
   if (out_nodes) *out_nodes = nodes;
   return im.model;
 }

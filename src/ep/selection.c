@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "distributed/nodes.h"
+
 Selection select_device(const Options *options) {
   if (options->device == DEVICE_CPU || options->device == DEVICE_OFF) return (Selection){0};
   Gpu *gpus;
@@ -28,6 +30,7 @@ static bool computes_in_bfloat16(const OnnxNode *node) {
 bool cpu_provider_lacks(const OnnxGraph *graph) {
   FOR_EACH (node, graph->nodes) {
     if (computes_in_bfloat16(node) || !strcmp(node->op, "PagedAttention")) return true;
+    if (node_communicates(node)) return true;
     FOR_EACH (attr, node->attrs)
       if (attr->graph && cpu_provider_lacks(attr->graph)) return true;
   }

@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, chat, common, demo, doctor, explain, trace, verify
+from . import bench, chat, common, demo, doctor, explain, shard, trace, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ort-mlx", description="Run ONNX models through MLX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (demo, doctor, explain, verify, bench, chat, trace):
+    for command in (demo, doctor, explain, verify, bench, chat, trace, shard):
         command.add_command(commands)
     options = parser.parse_args(arguments)
     try:
