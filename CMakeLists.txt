@@ -65,6 +65,6 @@ if(NOT APPLE)
   target_link_options(onnxruntime_mlx_ep PRIVATE LINKER:-z,defs LINKER:-z,nodelete)
 endif()
 install(TARGETS onnxruntime_mlx_ep LIBRARY DESTINATION ${PACKAGE})
-install(FILES include/onnxruntime_ep_mlx.h DESTINATION ${PACKAGE}/include)
+install(DIRECTORY include DESTINATION ${PACKAGE})
 
 include(cmake/Bridges.cmake)

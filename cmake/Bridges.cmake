@@ -21,7 +21,7 @@ target_include_directories(bridge_settings SYSTEM INTERFACE "${MLX}/include" "${
 target_compile_definitions(bridge_settings INTERFACE NDEBUG FMT_HEADER_ONLY)
 target_compile_options(bridge_settings INTERFACE -O1 ${WARNINGS})
 
-add_library(bridge OBJECT src/mlx/bridge.cpp src/mlx/native_calls.cpp src/mlx/ops.cpp)
+add_library(bridge OBJECT src/mlx/bridge.cpp src/mlx/distributed.cpp src/mlx/native_calls.cpp src/mlx/ops.cpp)
 target_link_libraries(bridge PUBLIC bridge_settings)
 
 if(APPLE)
