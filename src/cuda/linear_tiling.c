@@ -118,7 +118,7 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
                  0.25 * (tiling_shared_bytes(t, gpu, layer, rows) > gpu->shared_bytes / 2) +
                  0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
   if (t->is_streamed) return start + waves * (steps * step + 0.5) + writing;
-  double saved = overlaps && t->blocks == 1 ? 0.5 * writing : 0;
+  double saved = overlaps && waves == 2 && t->blocks == 1 ? 0.25 * writing : 0;
   return start + waves * (steps * step + writing - saved) + 1.15 * (ceil(waves / t->resident) - 1);
 }
 
@@ -167,7 +167,7 @@ static void estimate_all(Choice *c, const Gpu *gpu, const Layer *layer) {
 
 static bool improves(const Choice *c, const Candidate *candidate, int at) {
   const Candidate *chosen = c->counts[at].chosen;
-  return !chosen || candidate->times[at] < chosen->times[at];
+  return !chosen || candidate->times[at] + 0.08 < chosen->times[at];  // the model's own error
 }
 
 // The weighted time at all counts, if `candidate` joined the chosen ones.
@@ -185,7 +185,7 @@ TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
   double loss = INFINITY;
   for (int round = 0; round < MOST_TILINGS; round++) {
     const Candidate *next = NULL;
-    loss *= 0.996;  // a smaller gain is not worth a kernel
+    loss *= 0.998;  // a smaller gain is not worth a kernel
     for (const Candidate *each = c.candidates; each < c.candidates + c.candidate_total; each++) {
       double with = loss_with(&c, each);
       if (with < loss) loss = with, next = each;
