@@ -222,6 +222,27 @@ static bool needs_double(const Player *p, const Node *node) {
          (op == OP_EXP || op == OP_ERF || op == OP_SIGMOID || op == OP_SOFTMAX);
 }
 
+// Reducing a view with gaps, MLX's CPU code takes the outputs in blocks as long as the distance
+// between terms, and such a block can run over the end of a row.
+static bool has_gaps(Player *p, const Node *x) {
+  for (; op_info[x->op].class == CLASS_VIEW; x = x->in[0])
+    if (x->op == OP_SLICE || (x->op == OP_WINDOWS && eval(p, x->attrs.windows.dilation) > 1))
+      return true;
+  return false;
+}
+
+// It also adds into one running total, which in float32 drifts.
+static MlxArray *terms_for_cpu(Player *p, const Node *reduce, MlxArray *x) {
+  enum { MOST_FLOAT_TERMS = 256 };
+  MlxInts source = player_shape(p, reduce->in[0]);
+  int64_t terms = 1;
+  for (int i = 0; i < source.count; i++)
+    if (reduce->attrs.reduce.axes >> i & 1) terms *= source.items[i];
+  if (has_gaps(p, reduce->in[0])) x = op1(p, MLX_CONTIGUOUS, x);
+  bool drifts = reduce->attrs.reduce.combine == OP_ADD && dtype_accumulator(reduce->dtype) == F32;
+  return drifts && terms > MOST_FLOAT_TERMS ? cast(p, x, F64) : x;
+}
+
 MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
   if (node->op == OP_CONST || node->op == OP_HOST) return leaf(p, node);
   if (node->op == OP_NATIVE) return native_translate(p, node, in);
@@ -241,6 +262,10 @@ MlxArray *translate(Player *p, const Node *node, MlxArray *const *in) {
   if (is_widened(p, node)) {
     for (int i = 0; i < node->count; i++)
       widened[i] = node->in[i]->dtype == node->dtype ? cast(p, in[i], F32) : in[i];
+    call.in = widened;
+  }
+  if (node->op == OP_REDUCE && player_is_on_cpu(p)) {
+    widened[0] = terms_for_cpu(p, node, call.in[0]);
     call.in = widened;
   }
   set_attributes(p, node, &call);

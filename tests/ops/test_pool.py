@@ -52,6 +52,13 @@ def test_kernel_a_little_larger_than_the_input():
     check(nodes, [{"x": normal(seeded("small"), 1, 2, size, 5)} for size in (15, 3, 7)], "most mean")
 
 
+@pytest.mark.parametrize("enable_compile", [True, False])
+def test_dilation_that_does_not_divide_the_outputs(enable_compile):
+    pool = node("MaxPool", "x", "y", kernel_shape=[2], dilations=[2])
+    feeds = [{"x": normal(seeded("dilated"), 2, 3, size)} for size in (7, 8, 11)]
+    check([pool], feeds, enable_compile=enable_compile)
+
+
 def test_eight_spatial_axes():
     x = normal(seeded("eight"), 1, 2, *[2] * 8)
     most = x.max(tuple(range(2, 10)), keepdims=True)
