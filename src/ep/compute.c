@@ -1,4 +1,5 @@
 #include "ep/compute.h"
+#include "cpu/workers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -73,11 +74,19 @@ static Status make_output(void *context, int index, const int64_t *dims, int ran
   return ORT(GetTensorMutableData, value, &out_memory->data);
 }
 
+// It fails only without a task to run.
+static void run_in_pool(void *context, Task *task, size_t count, void *task_context) {
+  status_free(ORT(KernelContext_ParallelFor, context, task, count, 0, task_context));
+}
+
 static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContext *context) {
   (void)state;
   Invocation call = {.context = context};
+  Workers workers = {run_in_pool, context};
+  workers_lend(&workers);
   Status status =
       program_run(((Partition *)info)->program, &(ProgramIo){&call, read_input, make_output});
+  workers_lend(NULL);
   while (call.copy_count) ort->ReleaseValue(call.copies[--call.copy_count]);
   free((void *)call.copies);
   return to_ort(status);

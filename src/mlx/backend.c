@@ -3,10 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
-#include "base/counters.h"
-#include "mlx/metal.h"
+#include "cpu/schedule.h"
 #include "mlx/native.h"
 #include "mlx/tape.h"
 
@@ -15,18 +13,25 @@
 typedef struct {
   Backend base;
   int device;
+  const VectorCode *code;  // if it runs kernels of our own
 } MlxBackend;
 
 static int device_of(const void *backend) { return ((const MlxBackend *)backend)->device; }
 
-// Work is finished when each call returns, so a frame holds nothing of its own.
+static const VectorCode *code_of(const void *backend) {
+  return ((const MlxBackend *)backend)->code;
+}
+
+// Work is finished when each call returns.
 struct DeviceFrame {
   Backend *backend;
+  Pool pool;
 };
 
 struct Executable {
   const Tape *tape;
   int args, results;
+  const Schedule *schedule;  // in place of the above
 };
 
 static void destroy(Backend *backend) { free(backend); }
@@ -37,29 +42,24 @@ static void arrange(const Backend *backend, Graph *g, Region *region) {
 
 static bool keeps(const void *backend, Graph *g, Node *node) {
   (void)g;
-  return mlx_keeps(node, device_of(backend));
+  return (code_of(backend) && cpu_keeps(node)) || mlx_keeps(node, device_of(backend));
 }
 
 static Executable *compile(Backend *backend, Graph *g, const Region *region) {
+  if (code_of(backend))
+    return arena_copy(g->arena, &(Executable){.schedule = cpu_schedule(g, region)},
+                      sizeof(Executable));
   region = native_group(g, region, device_of(backend), &backend->options);
   Executable executable = {tape_create(g, region), region->args.count, region->results.count};
   return arena_copy(g->arena, &executable, sizeof executable);
 }
 
-static size_t room(const Backend *backend) {
-  int64_t installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return (size_t)max64(
-      min64(backend->options.memory_limit_bytes, installed) - counters.device_bytes, 0);
+static void describe(const Executable *executable, Text *text) {
+  if (executable->schedule) cpu_describe(executable->schedule, text);
 }
 
 static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
-  if (bytes > room(backend))
-    return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes,
-                room(backend));
-  TRY(shared_allocate(device_of(backend), &backend->options, bytes, out_device));
-  counters.device_bytes += (int64_t)bytes;
-  counters_note_peak();
-  return OK;
+  return host_allocate(device_of(backend), &backend->options, bytes, out_device);
 }
 
 static Status weight_write(Backend *backend, void *device, const void *host, size_t bytes) {
@@ -69,17 +69,19 @@ static Status weight_write(Backend *backend, void *device, const void *host, siz
 }
 
 static void weight_destroy(Backend *backend, void *device, size_t bytes) {
-  shared_free(device_of(backend), device);
-  counters.device_bytes -= (int64_t)bytes;
+  host_free(device_of(backend), device, bytes);
 }
 
 static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
   if (!(*out_frame = malloc(sizeof **out_frame))) return out_of_memory();
-  (*out_frame)->backend = backend;
+  **out_frame = (DeviceFrame){backend};
   return OK;
 }
 
-static void frame_destroy(DeviceFrame *frame) { free(frame); }
+static void frame_destroy(DeviceFrame *frame) {
+  pool_deinit(&frame->pool);
+  free(frame);
+}
 
 static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) {
   return weight_create(frame->backend, bytes, out_device);
@@ -104,12 +106,15 @@ static Status deliver(void *context, void *const *results) {
 }
 
 static Status run(DeviceFrame *frame, const Executable *executable, const Call *call) {
+  if (executable->schedule)
+    return cpu_run(executable->schedule, code_of(frame->backend), &frame->pool,
+                   &frame->backend->options, call);
   void **args = (void **)calloc(executable->args + 1, sizeof(void *));
   if (!args) return out_of_memory();
   for (int i = 0; i < executable->args; i++) args[i] = call->args[i].data;
   Status status = tape_run(
       &(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, device_of(frame->backend),
-                 &frame->backend->options, room(frame->backend), .deliver = deliver,
+                 &frame->backend->options, host_room(&frame->backend->options), .deliver = deliver,
                  .context = &(Destination){call->results, executable->results}});
   free((void *)args);
   return status;
@@ -125,6 +130,7 @@ static const BackendMethods methods = {
     .arrange = arrange,
     .keeps = keeps,
     .compile = compile,
+    .describe = describe,
     .weight_create = weight_create,
     .weight_write = weight_write,
     .weight_destroy = weight_destroy,
@@ -151,7 +157,9 @@ Status mlx_backend_create_on(int device, const Options *options, Logger logger,
   TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
   MlxBackend *backend = malloc(sizeof *backend);
   if (!backend) return out_of_memory();
-  *backend = (MlxBackend){{&methods, *options, logger}, device};
+  *backend = (MlxBackend){{&methods, *options, logger},
+                          device,
+                          device == MLX_CPU && options->enable_compile ? vector_code() : NULL};
   *out_backend = &backend->base;
   return OK;
 }
