@@ -108,6 +108,16 @@ def test_products(dtype, transposed):
 
 
 @each_width
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_products_of_bytes_are_exact(dtype):
+    random = seeded("bytes")
+    weight = random.integers(250, 256, (1300, 70)).astype(dtype)
+    feeds = [{"x": random.integers(250, 256, (rows, 1300), np.uint8)} for rows in (2, 401)]
+    expected = lambda feed: [feed["x"].astype(np.int32) @ weight]  # noqa: E731
+    check([node("MatMulInteger", "x w", "y")], feeds, constants={"w": weight}, expected=expected)
+
+
+@each_width
 @pytest.mark.parametrize("seed", range(8))
 def test_convolutions(seed):
     random = seeded(f"convolution {seed}")

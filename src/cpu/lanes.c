@@ -146,8 +146,12 @@ static void convert_part(void *context, size_t task) {
   for (int64_t end = min64(first + CONVERTED_BY_TASK, c->count); first < end; first += most) {
     Register spare;
     int64_t count = min64(most, end - first);
-    c->code->narrow(c->to.dtype, lanes_load(c->code, &c->from, first, count, &spare),
-                    view_at(&c->to, first), count);
+    const void *lanes = lanes_load(c->code, &c->from, first, count, &spare);
+    if (dtype_is_integer(c->from.dtype)) {
+      cast_lanes(c->from.dtype, F32, &lanes, view_at(&c->to, first), count);
+    } else {
+      c->code->narrow(c->to.dtype, lanes, view_at(&c->to, first), count);
+    }
   }
 }
 
@@ -168,11 +172,11 @@ const float *run_dense_floats(Run *run, const View *view) {
 }
 
 View run_float_result(Run *run) {
-  if (run->step->node->dtype == F32) return run_result(run);
+  if (!dtype_is_half(run->step->node->dtype)) return run_result(run);
   Layout shape = run_shape(run, run->step->node);
   return run_temporary(run, F32, &shape);
 }
 
 View run_narrowed(Run *run, const View *floats) {
-  return run->step->node->dtype == F32 ? *floats : convert(run, floats, run_result(run));
+  return dtype_is_half(run->step->node->dtype) ? convert(run, floats, run_result(run)) : *floats;
 }

@@ -3,9 +3,12 @@
 #include <string.h>
 
 enum {
-  PANEL_DEPTH = 256,
+  PANEL_DEPTH =
+      256,  // so many products of bytes sum to less than 2^24, which float32 holds exactly
   MOST_ROWS = 128 * TILE_ROWS,  // of a task, which lays out a panel once for all of them
-  MOST_DOTTED_ROWS = 3,         // for so few, laying out costs more than it saves
+  LEAST_ROWS = 32 * TILE_ROWS,  // down to which tasks shrink, while they are few
+  ENOUGH_TASKS = 16,
+  MOST_DOTTED_ROWS = 3,  // for so few, laying out costs more than it saves
   DOTTED_DEPTH = 1024,
   DOTTED_BY_TASK = 1 << 16,  // elements of the right factor
 };
@@ -22,8 +25,15 @@ static int64_t columns_by_task(const Product *p) {
                       : p->code->panel_width;
 }
 
+static int64_t rows_by_task(const Product *p, int64_t panels) {
+  int64_t rows = layout_count(&p->rows);
+  int64_t parts = max64(ceil_div(rows, MOST_ROWS), min64(ENOUGH_TASKS / panels, rows / LEAST_ROWS));
+  return (int64_t)align_up(ceil_div(rows, parts), TILE_ROWS);
+}
+
 int64_t product_tasks(const Product *p) {
-  return ceil_div(layout_count(&p->rows), MOST_ROWS) * ceil_div(p->columns, columns_by_task(p));
+  int64_t panels = ceil_div(p->columns, columns_by_task(p));
+  return ceil_div(layout_count(&p->rows), rows_by_task(p, panels)) * panels;
 }
 
 // A stretch of one column, of a factor that lies along its depth.
@@ -36,7 +46,7 @@ static const float *read_column(const Product *p, int64_t column, int64_t first,
   } else if (f->dtype == F32) {
     return (const float *)f->data + offset;
   } else {
-    p->code->widen(f->dtype, (const uint16_t *)f->data + offset, spare, count);
+    p->code->to_floats(f->dtype, f->data + offset * dtype_size(f->dtype), spare, count);
   }
   return spare;
 }
@@ -45,16 +55,20 @@ static void dot_columns(const Product *p, int64_t column, int64_t end) {
   _Alignas(64) float spare[4][DOTTED_DEPTH];
   int64_t rows = layout_count(&p->rows), depth = p->depth.dims[0], offsets[MOST_DOTTED_ROWS];
   layout_offsets(&p->rows, 0, rows, offsets);
+  bool is_integer = dtype_is_integer(p->right.dtype);
+  int64_t stretch = is_integer ? PANEL_DEPTH : DOTTED_DEPTH;
   for (; column < end; column += 4)
-    for (int64_t first = 0; first < depth; first += DOTTED_DEPTH) {
-      int64_t count = min64(DOTTED_DEPTH, depth - first), width = min64(4, end - column);
+    for (int64_t first = 0; first < depth; first += stretch) {
+      int64_t count = min64(stretch, depth - first), width = min64(4, end - column);
       const float *lines[4] = {0};
       for (int i = 0; i < 4; i++)
         lines[i] = i < width ? read_column(p, column + i, first, count, spare[i]) : lines[0];
       for (int64_t row = 0; row < rows; row++) {
         float sums[4], *out = p->out + row * p->out_stride + column;
         p->code->dot(p->left + offsets[row] + first, lines, count, sums);
-        for (int i = 0; i < width; i++)
+        for (int i = 0; is_integer && i < width; i++)
+          ((uint32_t *)out)[i] = (int32_t)sums[i] + (first ? ((uint32_t *)out)[i] : 0);
+        for (int i = 0; !is_integer && i < width; i++)
           out[i] = sums[i] + (first ? out[i] : p->bias ? p->bias[column + i] : 0);
       }
     }
@@ -86,8 +100,8 @@ static void lay_out(const Product *p, int64_t column, int64_t first, float *pane
   }
   if (t->columns < t->panel_stride) memset(panel, 0, t->depth * t->panel_stride * sizeof *panel);
   for (int64_t k = 0; k < t->depth; k++)
-    p->code->widen(f->dtype, data + k * f->depth_stride * size, panel + k * t->panel_stride,
-                   t->columns);
+    p->code->to_floats(f->dtype, data + k * f->depth_stride * size, panel + k * t->panel_stride,
+                       t->columns);
 }
 
 static void multiply_panels(const Product *p, int64_t row, int64_t rows, int64_t column,
@@ -96,7 +110,10 @@ static void multiply_panels(const Product *p, int64_t row, int64_t rows, int64_t
   int64_t row_offsets[MOST_ROWS], offsets[PANEL_DEPTH], depth = layout_count(&p->depth);
   int64_t stretch = (int64_t)align_up(ceil_div(depth, ceil_div(depth, PANEL_DEPTH)), MOST_LANES);
   layout_offsets(&p->rows, row, rows, row_offsets);
-  Tile t = {.offsets = offsets, .out_stride = p->out_stride, .columns = columns};
+  Tile t = {.offsets = offsets,
+            .out_stride = p->out_stride,
+            .columns = columns,
+            .is_integer = dtype_is_integer(p->right.dtype)};
   for (int64_t first = 0; first < depth; first += stretch) {
     t.depth = min64(stretch, depth - first);
     layout_offsets(&p->depth, first, t.depth, offsets);
@@ -120,8 +137,6 @@ void product_task(const Product *p, int64_t task) {
     dot_columns(p, column, end);
     return;
   }
-  int64_t rows = layout_count(&p->rows);
-  int64_t height = (int64_t)align_up(ceil_div(rows, ceil_div(rows, MOST_ROWS)), TILE_ROWS);
-  int64_t row = task / panels * height;
-  if (row < rows) multiply_panels(p, row, min64(height, rows - row), column, (int)(end - column));
+  int64_t height = rows_by_task(p, panels), row = task / panels * height;
+  multiply_panels(p, row, min64(height, layout_count(&p->rows) - row), column, (int)(end - column));
 }

@@ -25,6 +25,9 @@ typedef struct Product {
   int64_t out_stride;
 } Product;
 
+// With a right factor of bytes, the left one holds the values of bytes, and the result is exact
+// int32.
+//
 // The tasks write separate parts of the result.
 int64_t product_tasks(const Product *p);
 void product_task(const Product *p, int64_t task);

@@ -6,6 +6,7 @@ bool cpu_keeps(const Node *node) {
   for (int i = 0; i < node->count; i++)
     if (node->in[i]->dtype == F64) return false;
   switch (node->op) {
+    case OP_INTEGER_LINEAR: return true;
     case OP_SOFTMAX:
     case OP_NORM:
     case OP_ATTENTION:
@@ -18,13 +19,11 @@ bool cpu_keeps(const Node *node) {
 }
 
 static StepFunction *function_of(const Node *node) {
-  static StepFunction *const fused[OP_COUNT] = {[OP_SOFTMAX] = run_softmax,
-                                                [OP_NORM] = run_norm,
-                                                [OP_ATTENTION] = run_attention,
-                                                [OP_LINEAR] = run_linear,
-                                                [OP_PACKED_LINEAR] = run_packed_linear,
-                                                [OP_MATMUL] = run_matmul,
-                                                [OP_CONV] = run_conv};
+  static StepFunction *const fused[OP_COUNT] = {
+      [OP_SOFTMAX] = run_softmax,       [OP_NORM] = run_norm,
+      [OP_ATTENTION] = run_attention,   [OP_LINEAR] = run_linear,
+      [OP_INTEGER_LINEAR] = run_linear, [OP_PACKED_LINEAR] = run_packed_linear,
+      [OP_MATMUL] = run_matmul,         [OP_CONV] = run_conv};
   if (cpu_keeps(node)) return fused[node->op];
   if (is_mapped(node)) return run_group;
   if (op_info[node->op].class == CLASS_LEAF) return run_leaf;

@@ -78,7 +78,8 @@ void lanes_apply(const VectorCode *code, Op op, DType operand, DType result, con
                  void *out, int64_t count);
 View run_as_floats(Run *run, const View *view);  // float32, in any layout
 const float *run_dense_floats(Run *run, const View *view);
-// Float32 memory for the step's value, and that value once the memory is written.
+// Memory for the step's value, in float32 if that is half precision, and that value once the memory
+// is written.
 View run_float_result(Run *run);
 View run_narrowed(Run *run, const View *floats);
 

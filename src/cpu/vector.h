@@ -19,6 +19,7 @@ typedef struct Tile {
   float *out;
   int64_t start_stride, out_stride;
   int row_count, columns;
+  bool is_integer;  // `start` and `out` hold int32
 } Tile;
 
 // A PackedWeight in memory.
@@ -42,6 +43,7 @@ typedef struct VectorCode {
   // Between elements in memory and their lanes.
   void (*widen)(DType dtype, const void *elements, void *out_lanes, int64_t count);
   void (*narrow)(DType dtype, const void *lanes, void *out_elements, int64_t count);
+  void (*to_floats)(DType dtype, const void *elements, float *out, int64_t count);  // also bytes
   // These say whether they have the operation. `out` may be an operand.
   bool (*map_floats)(Op op, const void *const *in, void *out, int64_t count);
   bool (*map_words)(Op op, const void *const *in, void *out, int64_t count);

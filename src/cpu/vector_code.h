@@ -100,6 +100,7 @@ const VectorCode TABLE = {
     .panel_width = LANES * PANEL_VECTORS,
     .widen = widen,
     .narrow = narrow,
+    .to_floats = to_floats,
     .map_floats = map_floats,
     .map_words = map_words,
     .map_longs = map_longs,

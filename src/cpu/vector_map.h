@@ -130,6 +130,14 @@ static TARGET void widen(DType dtype, const void *from, void *to, int64_t count)
   }
 }
 
+static TARGET void to_floats(DType dtype, const void *from, float *to, int64_t count) {
+  switch (dtype) {
+    case U8: CONVERT(uint8_t, float);
+    case I8: CONVERT(int8_t, float);
+    default: widen(dtype, from, to, count);
+  }
+}
+
 static TARGET void narrow(DType dtype, const void *from, void *to, int64_t count) {
   switch (dtype) {
     case F16: narrow_halves(F16, from, to, count); break;

@@ -17,14 +17,16 @@ INLINE void multiply_vectors(const Tile *t, int vectors) {
   }
   const float *start = t->start;
   float *out = t->out;
+  bool is_integer = t->is_integer;
   int64_t rows = t->row_count, width = t->columns;
   int64_t start_stride = t->start_stride, out_stride = t->out_stride;
   UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
     if (r >= rows) break;
     UNROLLED for (int64_t v = 0; v < vectors; v++) {
       int64_t left = v + 1 < vectors ? LANES : width - v * LANES;
-      Floats sum = sums[r][v];
-      if (start) sum += load_some(start + r * start_stride + v * LANES, left, 0);
+      Floats sum = start ? load_some(start + r * start_stride + v * LANES, left, 0) : splat(0);
+      sum = is_integer ? (Floats)((Bits)sum + (Bits) __builtin_convertvector(sums[r][v], Words))
+                       : sum + sums[r][v];
       store_some(out + r * out_stride + v * LANES, sum, left);
     }
   }
