@@ -63,6 +63,8 @@ class Dense:
             if generator.is_done():
                 return
             yield int(generator.get_next_tokens()[0])
+        # This puts the last token into the cache, which the next `append_tokens` would skip.
+        generator.get_logits()
 
 
 class Paged:
