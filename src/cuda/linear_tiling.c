@@ -96,13 +96,13 @@ int tiling_shared_bytes(const Tiling *t, const Gpu *gpu, const Layer *layer, int
   return most_shared_bytes(t, gpu);
 }
 
-// In microseconds. The constants are a fit to some 2,000 timings on an H100.
+// In microseconds. The constants are a fit to several hundred timings on an H100.
 static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
   double blocks = (double)block_count(t, layer, rows);
   double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
   double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
   double steps = (double)block_steps(layer, t->blocks), slabs = left_rows(t) / 64.0;
-  double loading = (0.045 + 0.1 * busy) * (t->rows + t->columns) / 100;
+  double loading = (0.09 + 0.06 * busy) * (t->rows + t->columns) / 100;
   // Exact products are bound by the bytes that pass through shared memory, here in KiB.
   double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
   double step =
@@ -114,7 +114,7 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
   if (t->blocks > 1)
     writing += (t->blocks > 2 ? 0.3 : 0.14) + 3.7 * area / slabs * (t->blocks - 1) / t->blocks;
   // The more room a block takes, the less it overlaps with the kernels before and after it.
-  double start = 1.15 + 0.15 * t->is_swapped +
+  double start = 1.15 + (layer->is_exact ? 0.15 * t->is_swapped : 0.3 * (busy + (t->blocks > 1))) +
                  0.25 * (tiling_shared_bytes(t, gpu, layer, rows) > gpu->shared_bytes / 2) +
                  0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
   if (t->is_streamed) return start + waves * (steps * step + 0.5) + writing;

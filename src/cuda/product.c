@@ -37,8 +37,8 @@ int define_product(Kernel *k, int most_lanes) {
   kernel_size(k, "K", p.depth);
   kernel_define(k, "EXACT", "%d", product_is_exact(k->target, node));
   kernel_define(k, "LANES", "%d", lanes);
-  Node *bias = node->count > 2 ? node->in[2] : ir_full(k->g, node->dtype, SHAPE(p.columns), 0);
-  kernel_reader(k, "read_bias", bias, SHAPE(p.columns), lanes);
+  if (node->count > 2) kernel_reader(k, "read_bias", node->in[2], SHAPE(p.columns), lanes);
+  if (node->count == 2) kernel_define(k, "read_bias(...)", "(void)0");
   return lanes;
 }
 

@@ -223,3 +223,17 @@ def test_quantized_layers_of_one_input_run_as_one(has_zero_points, last_steps):
     proto = harness.model(nodes, feeds, "q k v", constants)
     harness.compare(proto, feeds, expected=expected)
     assert re.search(r"= add float32\[2, \w+, 96\]", harness.lowered(proto, feeds[0]))
+
+
+@pytest.mark.parametrize("dtype", [F16, I32, np.uint32])
+def test_batches_broadcast_also_from_a_small_constant(dtype):
+    random = seeded("broadcast")
+    small = random.integers(0, 5, (2, 1, 2, 3)).astype(dtype)
+    feeds = [{"x": random.integers(0, 5, (first, 3, 3, 2)).astype(dtype)} for first in (1, 2)]
+    check(
+        [node("MatMul", "small x", "y"), node("MatMul", "x small", "z")],
+        feeds,
+        "y z",
+        {"small": small},
+        expected=lambda feed: [small @ feed["x"], feed["x"] @ small],
+    )

@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(SIDE *SIDE) matmul(const __grid_con
     EACH (j, OWN) {
       const Index row = top + y + i * SIDE, column = edge + x + j * SIDE;
       if (row >= M || column >= N) continue;
-      Number bias[1];
+      Number bias[1] = {};
       read_bias(a, column, bias);
       sums[i][j][0] += bias[0];
       write(a, batch, row, column, sums[i][j]);

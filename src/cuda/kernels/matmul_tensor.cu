@@ -85,12 +85,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
               edge = blockIdx.x % across * TILE_N;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_top = warp / WARPS_N * BLOCKS_M * 16, warp_edge = warp % WARPS_N * BLOCKS_N * 8;
+  const Index left_batch = LEFT_BATCH(batch), right_batch = RIGHT_BATCH(batch);
   Left left = {left_tile};
   Right right = {right_tile};
   const auto fetch = [&](Index k) {
-    left.fetch(top, M, k, K, [&](Index i, Index j, auto &out) { read_left(a, batch, i, j, out); });
+    left.fetch(top, M, k, K,
+               [&](Index i, Index j, auto &out) { read_left(a, left_batch, i, j, out); });
     right.fetch(edge, N, k, K,
-                [&](Index i, Index j, auto &out) { read_right(a, batch, i, j, out); });
+                [&](Index i, Index j, auto &out) { read_right(a, right_batch, i, j, out); });
   };
   Sums sums = {};
   await_inputs();
@@ -117,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int block = j * LANES / 2, first = j * LANES % 2;
     const Index column = edge + warp_edge + block * 8 + lane % 4 * 2 + first;
     if (column >= N) break;
-    Total bias[LANES];
+    Total bias[LANES] = {};
     read_bias(a, column / LANES, bias);
     EACH (i, BLOCKS_M * 2) {
       const Index row = top + warp_top + i * 8 + lane / 4;

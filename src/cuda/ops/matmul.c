@@ -31,21 +31,38 @@ static Matrices operand_matrices(Kernel *k, const Product *p, int side) {
     return (Matrices){x, SHAPE(p->batches, side ? p->columns : p->rows, p->depth)};
   bool turned = is_transposed(k, x);
   if (turned) x = ir_move_axis(g, x, -1, -2);
-  Shape whole = k->node->shape;
-  Sym *outer = whole.dim[whole.rank - 2] = ir_dim(g, x, -2);
-  Sym *inner = whole.dim[whole.rank - 1] = ir_dim(g, x, -1);
-  return (Matrices){ir_broadcast(g, x, whole), SHAPE(p->batches, outer, inner), turned != side};
+  Sym *batches = shape_product(g, &x->shape, 0, ir_rank(x) - 2);
+  return (Matrices){x, SHAPE(batches, ir_dim(g, x, -2), ir_dim(g, x, -1)), turned != side};
+}
+
+// An expression for which of an operand's matrices the result's matrix `batch` takes.
+static const char *batch_text(Kernel *k, const Node *x) {
+  const Node *node = k->node;
+  int axes = node->op == OP_MATMUL ? ir_rank(node) - 2 : 0;
+  bool is_whole = true;
+  for (int i = 0; i < axes; i++) is_whole &= sym_same(x->shape.dim[i], node->shape.dim[i]);
+  const char *text = is_whole ? "batch" : "0";
+  for (int i = 0; !is_whole && i < axes; i++) {
+    if (sym_is(x->shape.dim[i], 1)) continue;
+    const char *size = kernel_word(k, number_operand(x->shape.dim[i]));
+    const char *step =
+        kernel_word(k, number_operand(shape_product(k->g, &node->shape, i + 1, axes)));
+    text = arena_format(k->g->arena, "(%s * (Index)%s + batch / (Index)%s %% (Index)%s)", text,
+                        size, step, size);
+  }
+  return text;
 }
 
 // Defines what kernels/matmul.cuh needs and the epilogue, and with `in_runs` wide readers too.
 static void define_operands(Kernel *k, const Product *p, bool in_runs) {
   static const struct {
-    const char *across, *run, *element, *reader;
-  } names[] = {{"LEFT_ACROSS", "LEFT_RUN", "left_element", "read_left"},
-               {"RIGHT_ACROSS", "RIGHT_RUN", "right_element", "read_right"}};
+    const char *batch, *across, *run, *element, *reader;
+  } names[] = {{"LEFT_BATCH(batch)", "LEFT_ACROSS", "LEFT_RUN", "left_element", "read_left"},
+               {"RIGHT_BATCH(batch)", "RIGHT_ACROSS", "RIGHT_RUN", "right_element", "read_right"}};
   int lanes = define_product(k, in_runs ? 2 : 1);
   for (int side = 0; side < 2; side++) {
     Matrices x = operand_matrices(k, p, side);
+    kernel_define(k, names[side].batch, "%s", batch_text(k, x.node));
     kernel_define(k, names[side].across, "%d", x.is_across);
     kernel_reader(k, names[side].element, x.node, x.extents, 1);
     if (!in_runs) continue;
