@@ -66,14 +66,6 @@ struct Fetcher {
                    exists(step));
   }
 
-  // Those of the weights that the first stages have no room for.
-  __forceinline__ void prefetch_weights(const Args &a) const {
-    for (Index step = STAGES + threadIdx.x % 8; step < steps; step += 8)
-      EACH (i, OWN_FILTERS)
-        prefetch(WEIGHT +
-                 (min(filter + i * ROWS_AT_ONCE, last_filter) * DEPTH + (first + step) * SLAB));
-  }
-
   __forceinline__ Reach reach_of(const Args &a, Index step) const {
     const Place tap = step_of(a, depth_of(step));
     Reach reach = {tap.offset};
@@ -200,6 +192,16 @@ __forceinline__ void exchange_sums(u32, u32) {}
 __forceinline__ void leave_cluster() {}
 #endif
 
+// The weights of the next convolution then wait in L2. With many blocks it would not matter.
+__forceinline__ void prefetch_next_weights(const Args &a) {
+#if HOPPER
+  const u32 blocks = gridDim.x * gridDim.y, share = (NEXT_BYTES / blocks + 128) / 128 * 128;
+  const u32 first = (blockIdx.y * gridDim.x + blockIdx.x) * share;
+  if (blocks <= 512 && first < NEXT_BYTES)
+    prefetch_to_l2(NEXT_WEIGHTS + first, min(share, NEXT_BYTES - first));
+#endif
+}
+
 // For an element that came out as NaN, which an infinite or huge operand can make it falsely.
 __noinline__ float plain_product(const Args &a, Index row, Index filter) {
   const Place window = window_of(a, row, filter / OUTPUTS);
@@ -273,7 +275,6 @@ extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
   if (!CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES)
     if (s < fetcher.steps) fetcher.weights(a, s, s * STAGE_BYTES);
-  if (top == 0) fetcher.prefetch_weights(a);
   if (finishes) PREFETCH_BIASES(column);
   EACH (i, OWN_ROWS) {
     fetcher.windows[i] = window_of(a, min(top + row + i * ROWS_AT_ONCE, ROWS - 1), group);
@@ -291,6 +292,7 @@ extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
     if (s < fetcher.steps) fetcher.inputs(a, reaches[s], s * STAGE_BYTES);
     commit_copies();
   }
+  if (!threadIdx.x) prefetch_next_weights(a);
   Multiplier multiplier = {stages};
   multiply(a, multiplier, fetcher);
   store_sums(multiplier.sums, shared);

@@ -5,8 +5,9 @@
 // residual, as the weights load while the kernel before still runs; about 2 us. For many images it
 // is the larger of the arithmetic and the bytes. Direct convolution is bound by its bytes.
 #include <inttypes.h>
+#include <string.h>
 
-#include "cuda/kernel.h"
+#include "cuda/product.h"
 
 // A convolution with three spatial axes; those that the node lacks come first, and are 1 long.
 typedef struct {
@@ -217,6 +218,7 @@ static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
   Tile large = fitted(k, c, tiles->large);
   Sym *count = tile_count(g, c, large);
   Variant variant = variant_of(k, c, large), single = alone(k, variant);
+  variant.most_shared_bytes = single.shared_bytes;
   variant.condition = sym_less(g, sym_int(g, multiprocessors), count);
   kernel_variant(k, variant);
   if (!tiles->medium.rows) {
@@ -229,17 +231,40 @@ static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
   add_tile(k, c, fitted(k, c, tiles->small), sym_int(g, 1));
 }
 
+// A step's first two arguments name the weights of the next product, which it brings into L2.
+static void chain_weights(Kernel *k) {
+  enum { MOST_BYTES = 12 << 20, MOST_STEPS_BETWEEN = 6 };
+  Graph *g = k->g;
+  Operand *before = NULL;
+  const Schedule *schedule = k->s->schedule;
+  for (int i = (int)max64(0, schedule->steps.count - 2 - MOST_STEPS_BETWEEN);
+       i < schedule->steps.count - 1; i++)
+    if (!strcmp(schedule->steps.items[i]->name, "conv"))
+      before = schedule->steps.items[i]->operands.items;
+  if (before && kernel_is_constant(k, k->node->in[1])) {
+    before[0] = address_of(k->s, k->node->in[1]);
+    before[1] = number_operand(sym_min(g, node_bytes(g, k->node->in[1]), sym_int(g, MOST_BYTES)));
+  }
+  // No other argument comes to share the place of one without a value.
+  for (int i = 0; i < 2; i++) add_operand(k->s, k->step, (Operand){0});
+  kernel_define(k, "NEXT_WEIGHTS", "((const char *)a.words[0])");
+  kernel_define(k, "NEXT_BYTES", "((u32)a.words[1])");
+}
+
 static void build_product(Kernel *k) {
   Graph *g = k->g;
   Geometry c = geometry_of(g, k->node);
   DType dtype = k->node->dtype;
   bool is_pointwise = c.depth == c.inputs;
   for (int i = 0; i < MAX_CONV_AXES; i++) is_pointwise &= c.stride[i] == 1 && !is_padded(g, &c, i);
+  chain_weights(k);
   define_convolution(k, &c, kernel_lanes(k, sym_int(g, c.outputs), 16 / dtype_size(dtype)));
   kernel_size(k, "ROWS", c.rows);
   kernel_define(k, "IS_POINTWISE", "%d", is_pointwise);
-  kernel_define(k, "EXACT", "%d", dtype == F32 && k->target->options->precision == PRECISION_EXACT);
+  kernel_define(k, "EXACT", "%d", product_is_exact(k->target, k->node));
   kernel_define(k, "HOPPER", "%d", is_hopper(k));
+  // Until the next convolution fills them in, the places that `chain_weights` has held.
+  for (int i = 0; i < 2; i++) k->step->operands.items[i] = number_operand(sym_int(g, 0));
   const Tiles *hopper_tiles = dtype == F32 ? &hopper_float_tiles : &hopper_half_tiles;
   add_tiles(k, &c, is_hopper(k) ? hopper_tiles : &other_tiles);
 }
