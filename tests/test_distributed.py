@@ -1,5 +1,6 @@
 """Groups and collective operators. The functions that do not begin with `test` run in each rank."""
 
+import ctypes
 import itertools
 import os
 import signal
@@ -242,6 +243,28 @@ def disagree():
 
 def test_ranks_that_disagree_get_an_error():
     ranks.on_ring(2, disagree)
+
+
+def skip_a_sum():
+    group, feed = distributed.init(), {"x": np.ones(2, F32)}
+    with pytest.raises(Exception, match=rf"out of step.* with tag {1 - group.rank}, and this one"):
+        session([ours("AllSum", "x", "y", tag=group.rank)], [feed]).run(None, feed)
+
+
+def test_sums_that_differ_only_in_their_tags_do_not_pair():
+    ranks.on_ring(2, skip_a_sum)
+
+
+def share_mpi():
+    mpi = ctypes.CDLL(os.environ["MLX_MPI_LIBNAME"], ctypes.RTLD_GLOBAL)
+    assert mpi.MPI_Init(None, None) == 0
+    with pytest.raises(RuntimeError, match="another library has initialized MPI"):
+        distributed.init()
+    mpi.MPI_Finalize()
+
+
+def test_mpi_is_not_initialized_twice():
+    ranks.on_mpi(2, share_mpi)
 
 
 def sockets():

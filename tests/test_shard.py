@@ -137,7 +137,8 @@ def test_three_ranks_compute_the_whole(tiny, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(_shard_files, "PIECE_BYTES", 700)
     check_split(tiny, tmp_path, capsys, PROMPT, HEAD, 4)
     model = onnx.load(tmp_path / "rank1/model.onnx")
-    assert sum(each.op_type == "AllSum" for each in model.graph.node) == 2 * 3
+    sums = [each for each in model.graph.node if each.op_type == "AllSum"]
+    assert [helper.get_node_attr_value(each, "tag") for each in sums] == [1, 2, 3, 4, 5, 6]
     decoder = json.loads((tmp_path / "rank1/genai_config.json").read_text())["model"]["decoder"]
     assert (decoder["num_attention_heads"], decoder["num_key_value_heads"]) == (HEADS // 3, KV_HEADS // 3)
     with pytest.raises(Exception, match="needs 3 ranks, but there is 1"):

@@ -100,12 +100,13 @@ def _share_operand(node: Any, index: int, cut: Cut, tensor: Any, ranks: int) -> 
     return header, Share(tensor, view, cut)
 
 
-def _add_sum(node: Any, rank: int, ranks: int) -> list[Any]:
+def _add_sum(node: Any, tag: int, rank: int, ranks: int) -> list[Any]:
+    """With tags, a rank that fails in mid-run and starts over cannot pair with another layer."""
     whole = node.output[0]
     node.output[0] = f"{whole}/partial"
     if rank and node.op_type == "MatMulNBits" and operand(node, 5):
         del node.input[5]  # the bias counts once
-    settings = {"domain": DOMAIN, "group_size": ranks, "rank": rank}
+    settings = {"domain": DOMAIN, "group_size": ranks, "rank": rank, "tag": tag}
     return [node, helper.make_node("AllSum", node.output[:1], [whole], f"{whole}/AllSum", **settings)]
 
 
@@ -139,10 +140,10 @@ def _rewrite(source: Any, blocks: list[Block], rank: int, ranks: int) -> tuple[A
             shares.append(_share_operand(nodes[name], index, cut, weights[nodes[name].input[index]], ranks))
         for name, key in block.divided:
             next(a for a in nodes[name].attribute if a.name == key).i //= ranks
-    ends = {block.last.output[0] for block in blocks}
-    ordered = [
-        n for end, node in nodes.items() for n in (_add_sum(node, rank, ranks) if end in ends else [node])
-    ]
+    tags = {block.last.output[0]: tag for tag, block in enumerate(blocks, 1)}
+    ordered = []
+    for name, node in nodes.items():
+        ordered += _add_sum(node, tags[name], rank, ranks) if name in tags else [node]
     graph.ClearField("node")
     graph.node.extend(ordered)
     graph.ClearField("initializer")

@@ -1,13 +1,14 @@
 #include "distributed/exchange.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/arena.h"
 #include "distributed/watchdog.h"
 
-enum { PIECE_BYTES = 16 << 20 };
+enum { PIECE_BYTES = 16 << 20, TEXT_BYTES = 128 };
 
 // What the engines lack is a sum or a gather of which each rank keeps its share.
 static const struct {
@@ -33,7 +34,7 @@ typedef struct {
 } Piece;
 
 typedef struct {
-  int64_t operation, dtype, count;
+  int64_t operation, dtype, count, tag;
 } Intent;
 
 static const char *move_piece(const MlxEngines *engines, void *context) {
@@ -57,19 +58,27 @@ static Status move(const Group *group, Move move, const void *in, Piece **out_pi
   return OK;
 }
 
-static Status disagree(const Exchange *e, int64_t rank, const Intent *theirs) {
-  bool is_known = theirs->operation >= 0 && theirs->operation < COUNT_OF(operations);
-  return watchdog_give_up(
-      fail(STATUS_INVALID,
-           "the ranks are out of step: this one calls %s on %zu of %s, and rank %" PRId64
-           " calls %s on %" PRId64 " of %s",
-           operations[e->operation].name, e->count, dtype_name(e->dtype), rank,
-           is_known ? operations[theirs->operation].name : "something else", theirs->count,
-           dtype_name((DType)theirs->dtype)));
+// Another rank's intent may be any bytes at all.
+static void describe(const Intent *intent, char out_text[TEXT_BYTES]) {
+  bool is_known = intent->operation >= 0 && intent->operation < COUNT_OF(operations);
+  snprintf(out_text, TEXT_BYTES, "%s on %" PRId64 " of %s with tag %" PRId64,
+           is_known ? operations[intent->operation].name : "something else", intent->count,
+           dtype_name((DType)intent->dtype), intent->tag);
+}
+
+static Status disagree(const Intent *ours, int64_t rank, const Intent *theirs) {
+  char expected[TEXT_BYTES], found[TEXT_BYTES];
+  describe(ours, expected);
+  describe(theirs, found);
+  return watchdog_give_up(fail(STATUS_INVALID,
+                               "the ranks are out of step: rank %" PRId64
+                               " calls %s, and this one expects %s",
+                               rank, found, expected));
 }
 
 static Status agree(const Group *group, const Exchange *e) {
-  Intent ours = {e->operation == RECEIVE ? SEND : e->operation, e->dtype, (int64_t)e->count};
+  Intent ours = {e->operation == RECEIVE ? SEND : e->operation, e->dtype, (int64_t)e->count,
+                 e->tag};
   MoveKind kind = ours.operation == SEND ? operations[e->operation].move : MOVE_GATHER;
   Piece *piece = NULL;
   TRY(move(group, (Move){kind, U8, sizeof ours, (int)e->peer}, &ours, &piece));
@@ -78,7 +87,7 @@ static Status agree(const Group *group, const Exchange *e) {
     Intent theirs;
     memcpy(&theirs, piece->data + row * sizeof theirs, sizeof theirs);
     if (memcmp(&theirs, &ours, sizeof ours) != 0)
-      status = disagree(e, kind == MOVE_GATHER ? row : e->peer, &theirs);
+      status = disagree(&ours, kind == MOVE_GATHER ? row : e->peer, &theirs);
   }
   free(piece);
   return status;

@@ -24,6 +24,7 @@ typedef struct Exchange {
   int64_t peer;
   const void *in;
   void *out;
+  int64_t tag;  // tells apart calls that look alike
 } Exchange;
 
 MUST_USE Status exchange(Group *group, const Exchange *e);

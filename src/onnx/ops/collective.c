@@ -10,7 +10,7 @@ typedef struct {
   Operation operation;
   int64_t ranks;  // that the model is made for, or 0
   int64_t rank;   // that this file is made for, or -1
-  int64_t peer;
+  int64_t tag, peer;
   HostTensor received;  // without data; it has no type if the operand gives the form
 } Settings;
 
@@ -39,8 +39,8 @@ static Status communicate(const void *context, const HostTensor *inputs, HostTen
     TRY(create_result(settings->operation, x, group->members.size, y));
   size_t count = 1;
   for (int i = 0; i < x->rank; i++) count *= x->dims[i];
-  return exchange(
-      group, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data, y->data});
+  return exchange(group, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data,
+                                     y->data, settings->tag});
 }
 
 static int64_t peer_attribute(Lowering *l, const char *name) {
@@ -49,7 +49,8 @@ static int64_t peer_attribute(Lowering *l, const char *name) {
 }
 
 static Settings read_settings(Lowering *l) {
-  Settings settings = {l->variant, attr_int(l, "group_size", 0), attr_int(l, "rank", -1)};
+  Settings settings = {l->variant, attr_int(l, "group_size", 0), attr_int(l, "rank", -1),
+                       attr_int(l, "tag", 0)};
   if (l->variant == SEND) settings.peer = peer_attribute(l, "to");
   if (l->variant == RECEIVE) settings.peer = peer_attribute(l, "source");
   return settings;
