@@ -1,4 +1,4 @@
-"""The cost of one AllSum inside a model, with the end of a segment and the trip through the host.
+"""The cost of one sum: alone, and in a model, where it ends a segment and goes through the host.
 
 python bench/collectives.py [RANKS ...] [--backend mpi] starts the ranks on 127.0.0.1.
 """
@@ -6,7 +6,8 @@ python bench/collectives.py [RANKS ...] [--backend mpi] starts the ranks on 127.
 import argparse
 import statistics
 import sys
-import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,11 @@ import harness
 import ranks
 from onnxruntime_ep_mlx import distributed
 
-SUMS, HIDDEN, RUNS = 160, 8192, 7  # a token of Llama 3 70B
+SUMS, HIDDEN = 160, 8192  # a token of Llama 3 70B
+
+
+def milliseconds(call: Callable[[], object], times: int) -> float:
+    return statistics.median(timeit.repeat(call, number=1, repeat=times)) * 1e3
 
 
 def measure() -> None:
@@ -30,14 +35,11 @@ def measure() -> None:
     feed = {"x0": np.zeros((1, 1, HIDDEN), np.float16)}
     model = harness.model(nodes, [feed], f"x{SUMS}")
     model.opset_import.append(helper.make_opsetid("mlx.distributed", 1))
-    session, times = harness.session(model), []
-    for _ in range(RUNS + 2):
-        start = time.perf_counter()
-        session.run(None, feed)
-        times.append((time.perf_counter() - start) * 1e3)
+    session = harness.session(model)
+    bare = milliseconds(lambda: group.all_sum(feed["x0"]), 300)
+    inside = milliseconds(lambda: session.run(None, feed), 7) / SUMS
     if not group.rank:
-        token = statistics.median(times[2:])
-        print(f"{group.size} ranks on {harness.DEVICE}: {token / SUMS:.3f} ms a sum, {token:.0f} ms a token")
+        print(f"{group.size} ranks: {bare:.3f} ms a sum, {inside:.3f} ms in a model on {harness.DEVICE}")
 
 
 if __name__ == "__main__":
