@@ -158,9 +158,14 @@ Status check_failure(const char *what, int64_t value, int64_t limit) {
 
 Node *ir_check(Graph *g, Node *x, Node *ok, int64_t harmless, const char *what, Sym *limit) {
   Shape shape = shape_broadcast(g, &x->shape, &ok->shape);
-  return ir_node(
-      g, &(Node){OP_CHECK, x->dtype, shape, 2, (Node *[]){x, ok},
-                 .attrs.check = {what, g->origin, limit ? limit : sym_int(g, -1), harmless}});
+  // Every layer of a decoder checks the same lengths. The first to ask gives its name to the one
+  // check, so that all that follows from it is shared too.
+  int key[] = {x->id, ok->id};
+  void **origin = map_slot(g->arena, &g->check_origins, key, sizeof key);
+  if (!*origin) *origin = (void *)g->origin;
+  return ir_node(g,
+                 &(Node){OP_CHECK, x->dtype, shape, 2, (Node *[]){x, ok},
+                         .attrs.check = {what, *origin, limit ? limit : sym_int(g, -1), harmless}});
 }
 
 Node *ir_check_index(Graph *g, Node *indices, Sym *size) {

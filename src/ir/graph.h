@@ -168,7 +168,7 @@ int op_overwrites(Op op);
 struct Graph {
   Arena *arena;
   Symbols symbols;
-  Map nodes, tables;
+  Map nodes, tables, check_origins;
   int node_count, arg_count, site_count;
   const char *origin;  // given to new nodes
   // Effects are threaded through this node, so that they are not merged, dropped or reordered.
