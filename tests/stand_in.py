@@ -20,7 +20,7 @@ class StandIn:
         (folder / "nvidia").symlink_to(nvidia.__path__[0])
         (folder / "mlx/lib").mkdir(parents=True)
         (folder / "mlx/lib/libmlx.so").touch()
-        names = set(re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", library.read_bytes()))
+        names = set(re.findall(rb"(cu[A-Z]\w+)(?=\0)", library.read_bytes()))
         rest = folder / "rest.c"
         rest.write_text(
             "".join(f"__attribute__((weak)) int {name.decode()}(void) {{ return 0; }}\n" for name in names)
