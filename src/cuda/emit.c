@@ -118,7 +118,8 @@ static Position follow(Emitter *e, const Axis *axes, int count, Sym *index) {
     if (axis.inside) coordinate = shift_inside(e, &axis, coordinate, &position);
     if (axis.reversed) {
       const char *mirrored = index_text(e, sym_sub(g, sym_plus(g, axis.extent, -1), coordinate));
-      coordinate = sym_index(g, declare(e, "Index", mirrored), axis.extent);
+      coordinate =
+          sym_index(g, declare(e, "Index", FORMAT(e, "opaque(%s)", mirrored)), axis.extent);
     }
     position.index = sym_add(g, position.index, sym_mul(g, coordinate, axis.stride));
   }

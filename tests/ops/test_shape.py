@@ -213,3 +213,11 @@ def test_bad_range(values, message):
     ours = check([node("Range", "a b c", "y")], [good])
     with pytest.raises(Exception, match=message):
         ours.run(None, bad)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("start", [-1, 95])
+def test_a_reversed_slice_read_in_lanes(random, axis, start):
+    constants = {"starts": ints(start), "ends": ints(-999), "axes": ints(axis), "steps": ints(-1)}
+    nodes = [node("Slice", "x starts ends axes steps", "y")]
+    check(nodes, each_shape(random, (2, 5, 192)), constants=constants)

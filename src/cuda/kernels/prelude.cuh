@@ -73,6 +73,14 @@ __forceinline__ void start_next() {
 #endif
 }
 
+// Hides how an index came about. NVRTC 13.0 moves the constant out of `191 - 4 * i - lane` before
+// it widens the rest, which has wrapped around, and so reads 16 GiB past the tensor.
+template <class I>
+__forceinline__ I opaque(I index) {
+  if constexpr (sizeof index == 4) asm("" : "+r"(index));
+  return index;
+}
+
 // ---- Types. Half precision is computed as float.
 
 template <class T>
