@@ -1,9 +1,9 @@
 """Runs a function of a test module as several ranks on 127.0.0.1."""
 
 import contextlib
+import ctypes.util
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -55,8 +55,8 @@ def on_ring(size, function, *arguments, codes=None):
 
 
 def on_mpi(size, function, *arguments):
-    if not shutil.which("mpirun"):
-        pytest.skip("install Open MPI")
+    if "Open MPI" not in subprocess.getoutput("mpirun --version") or not ctypes.util.find_library("mpi"):
+        pytest.skip("install the system's Open MPI")
     launcher = f"mpirun -np {size} --allow-run-as-root --oversubscribe --bind-to none --timeout {SECONDS}"
     local = "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
     environment = _environment(MLX_MPI_LIBNAME="libmpi.so.40")

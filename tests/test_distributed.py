@@ -255,6 +255,17 @@ def test_sums_that_differ_only_in_their_tags_do_not_pair():
     ranks.on_ring(2, skip_a_sum)
 
 
+def send_across():
+    group = distributed.init()
+    with pytest.raises(RuntimeError, match="links neighbours only"):
+        group.send(1, (group.rank + 2) % 4)
+    assert group.all_sum(group.rank) == 6
+
+
+def test_a_refused_send_leaves_the_ring_alive():
+    ranks.on_ring(4, send_across)
+
+
 def share_mpi():
     mpi = ctypes.CDLL(os.environ["MLX_MPI_LIBNAME"], ctypes.RTLD_GLOBAL)
     assert mpi.MPI_Init(None, None) == 0

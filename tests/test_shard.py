@@ -8,18 +8,19 @@ import harness
 import numpy as np
 import pytest
 import ranks
-from harness import F32, MICROSOFT, node, normal, tensor
+from harness import F32, MICROSOFT, ints, node, normal, tensor
 from onnxruntime_ep_mlx import _shard_files, cli, distributed
 
 import onnx
 from onnx import helper
 
 HIDDEN, HEADS, KV_HEADS, HEAD, COLUMNS, WORDS, BLOCK = 32, 12, 6, 16, 192, 40, 16
+LAYERS = [("dense", "packed"), ("blocks", "normed"), ("flat", "apart")]
 PROMPT = [1, 30, 7, 22, 9]
 
 
 class Decoder:
-    """Layers as genai's builder writes them. `flat` and `packed` choose among its forms."""
+    """Layers in the forms that genai's builder writes."""
 
     def __init__(self):
         self.random, self.nodes, self.weights = harness.seeded("decoder"), [], {}
@@ -56,9 +57,26 @@ class Decoder:
     def norm(self, x):
         return self.add("SimplifiedLayerNormalization", f"{x} {self.weight(np.ones(HIDDEN, F32))}", axis=-1)
 
-    def layer(self, x, index, form, packed):
-        normed, heads = self.norm(x), [[HEADS + 2 * KV_HEADS], [HEADS, KV_HEADS, KV_HEADS]][not packed]
-        qkv = " ".join(self.product(normed, HIDDEN, n * HEAD, form) for n in heads) + " _ _" * packed
+    def norm_and_rotate(self, x, heads):
+        rows = self.add("Reshape", f"{x} {self.weight(ints(0, -1, HEAD))}")
+        rows = self.add("SimplifiedLayerNormalization", f"{rows} {self.weight(normal(self.random, HEAD))}")
+        x = self.add("Reshape", f"{rows} {self.weight(ints(0, -1, heads * HEAD))}")
+        angles = normal(self.random, 32, HEAD // 2)
+        tables = " ".join(self.weight(a) for a in (ints(3), np.cos(angles), np.sin(angles)))
+        return self.add("RotaryEmbedding", f"{x} {tables}", domain=MICROSOFT, num_heads=heads)
+
+    def project(self, x, form, layout):
+        widths = ints(HEADS, KV_HEADS, KV_HEADS) * HEAD
+        if layout == "apart":
+            return " ".join(self.product(x, HIDDEN, int(width), form) for width in widths)
+        packed = self.product(x, HIDDEN, int(widths.sum()), form)
+        if layout == "packed":
+            return f"{packed} _ _"
+        self.nodes.append(node("Split", f"{packed} {self.weight(widths)}", f"{x}q {x}k {x}v", axis=-1))
+        return f"{self.norm_and_rotate(f'{x}q', HEADS)} {self.norm_and_rotate(f'{x}k', KV_HEADS)} {x}v"
+
+    def layer(self, x, index, form, layout):
+        qkv = self.project(self.norm(x), form, layout)
         past, present = (
             [f"{stem}.{index}.{kind}" for kind in ("key", "value")] for stem in ("past", "present")
         )
@@ -82,8 +100,8 @@ class Decoder:
             node("Sub", f"total {self.weight(np.ones(1, np.int32))}", "last"),
         ]
         x = self.add("Gather", f"{self.weight(normal(self.random, WORDS, HIDDEN))} input_ids")
-        for index, (form, packed) in enumerate([("dense", True), ("blocks", True), ("flat", False)]):
-            x = self.layer(x, index, form, packed)
+        for index, (form, layout) in enumerate(LAYERS):
+            x = self.layer(x, index, form, layout)
         self.nodes.append(node("Identity", self.product(self.norm(x), HIDDEN, WORDS, "dense"), "logits"))
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
         graph = harness.graph(self.nodes, self.inputs, self.outputs, self.weights)

@@ -106,7 +106,7 @@ def _add_sum(node: Any, tag: int, rank: int, ranks: int) -> list[Any]:
     node.output[0] = f"{whole}/partial"
     if rank and node.op_type == "MatMulNBits" and operand(node, 5):
         del node.input[5]  # the bias counts once
-    settings = {"domain": DOMAIN, "group_size": ranks, "rank": rank, "tag": tag}
+    settings: dict[str, Any] = {"domain": DOMAIN, "group_size": ranks, "rank": rank, "tag": tag}
     return [node, helper.make_node("AllSum", node.output[:1], [whole], f"{whole}/AllSum", **settings)]
 
 
@@ -134,8 +134,12 @@ def _rewrite(source: Any, blocks: list[Block], rank: int, ranks: int) -> tuple[A
     graph = model.graph
     nodes = {node.output[0]: node for node in graph.node}
     weights = {tensor.name: tensor for tensor in source.graph.initializer}
+    graph.ClearField("initializer")
     shares = []
     for block in blocks:
+        for name, sizes in block.resized.items():
+            nodes[name].input[1] = f"{name}/sizes"
+            graph.initializer.append(numpy_helper.from_array(np.array(sizes, np.int64), f"{name}/sizes"))
         for (name, index), cut in block.cuts.items():
             shares.append(_share_operand(nodes[name], index, cut, weights[nodes[name].input[index]], ranks))
         for name, key in block.divided:
@@ -146,7 +150,6 @@ def _rewrite(source: Any, blocks: list[Block], rank: int, ranks: int) -> tuple[A
         ordered += _add_sum(node, tags[name], rank, ranks) if name in tags else [node]
     graph.ClearField("node")
     graph.node.extend(ordered)
-    graph.ClearField("initializer")
     _declare_shares(graph, blocks, ranks)
     model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     return model, shares

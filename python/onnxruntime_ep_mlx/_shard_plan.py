@@ -10,14 +10,20 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onnx import helper
+from onnx import helper, numpy_helper
 
 PRODUCTS = {"MatMul", "MatMulNBits"}
 ELEMENTWISE = {"Add", "Mul", "Sigmoid", "Tanh", "Relu", "Cast", "Identity"}
 ELEMENTWISE |= {"Gelu", "FastGelu", "BiasGelu", "QuickGelu"}
+NORMS = {f"{skip}{kind}LayerNormalization" for skip in ("", "Skip") for kind in ("", "Simplified")}
 HEAD_AXES = {"GroupQueryAttention": 1, "PagedAttention": 2}  # of their caches
 # After query, key, value and the caches, these operands are the same for every head.
-SHARED_OPERANDS = {"GroupQueryAttention": {5, 6, 7, 8, 9}, "PagedAttention": {5, 6, 7, 8, 9, 16}}
+SHARED_OPERANDS = {
+    "GroupQueryAttention": {*range(5, 10), 14, 15, 16},
+    "PagedAttention": {*range(5, 11), 12, 13, 16},
+}
+
+Needs = list[tuple[str, tuple[int, ...]]]  # values that must be split, and their parts
 
 
 class Cut(NamedTuple):
@@ -48,8 +54,10 @@ class Block:
     is_attention: bool = False
     cuts: dict[tuple[str, int], Cut] = field(default_factory=dict)  # by node and operand
     divided: list[tuple[str, str]] = field(default_factory=list)  # nodes and their attributes
+    resized: dict[str, list[int]] = field(default_factory=dict)  # nodes and their new second operands
     caches: dict[str, int] = field(default_factory=dict)  # the axis of their heads
     inner: set[str] = field(default_factory=set)  # the values of which a rank has a share
+    by_head: set[str] = field(default_factory=set)  # those that have a row for each head instead
     nodes: list[Any] = field(default_factory=list)
 
 
@@ -120,7 +128,7 @@ class Planner:
             )
         self.cut_packed(block, node, "K", Cut(1))
 
-    def follow_attention(self, block: Block, node: Any) -> list[tuple[str, tuple[int, ...]]]:
+    def follow_attention(self, block: Block, node: Any) -> Needs:
         heads, kv_heads = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
         self.require_division(node, kv_heads, "key-value heads")
         for index in range(5, len(node.input)):
@@ -134,7 +142,41 @@ class Planner:
             return [(name, (1,)) for name in node.input[:3]]
         return [(node.input[0], (heads, kv_heads, kv_heads))]
 
-    def follow(self, block: Block, name: str, parts: tuple[int, ...]) -> list[tuple[str, tuple[int, ...]]]:
+    def sizes_operand(self, node: Any) -> list[int]:
+        source = self.producers.get(operand(node, 1))
+        tensor = self.weights.get(operand(node, 1)) if source is None else attribute(source, "value")
+        if operand(node, 1) not in self.constants or tensor is None or tensor.data_location:
+            raise Unfit(node, "its sizes are not a constant in the model's own file")
+        return [int(size) for size in numpy_helper.to_array(tensor)]
+
+    def follow_split(self, block: Block, node: Any) -> Needs:
+        sizes = self.sizes_operand(node)
+        if attribute(node, "axis", 0) != -1:
+            raise Unfit(node, "it must have axis -1")
+        for size in sizes:
+            self.require_division(node, size, "columns")
+        block.resized[node.output[0]] = [size // self.ranks for size in sizes]
+        block.inner.update(node.output)
+        return [(node.input[0], tuple(sizes))]
+
+    def follow_head_norm(self, block: Block, last: Any) -> Needs:
+        """A Reshape to a row for each head, a norm of the rows, and `last`, which joins them again."""
+        node = last
+        while node is last or node.op_type != "Reshape":
+            block.by_head.add(node.input[0])
+            node = self.producers.get(node.input[0])
+            kinds = ("Reshape", "Cast", "SimplifiedLayerNormalization")
+            if node is None or node.op_type not in kinds or attribute(node, "axis", -1) != -1:
+                raise Unfit(last, "only a Reshape that follows a norm of each head can be split")
+            block.nodes.append(node)
+        (*rows, head), (*outer, width) = self.sizes_operand(node), self.sizes_operand(last)
+        if rows != [0, -1] or outer not in ([0, -1], [-1]) or min(head, width) < 1 or width % head:
+            raise Unfit(last, "its shape is not that of whole heads")
+        self.require_division(last, width // head, "heads")
+        block.resized[last.output[0]] = [*outer, width // self.ranks]
+        return [(node.input[0], (1,))]
+
+    def follow(self, block: Block, name: str, parts: tuple[int, ...]) -> Needs:
         """Splits the node that makes `name`, and returns the values that must be split in turn."""
         node = self.producers.get(name)
         if node is None:
@@ -145,6 +187,15 @@ class Planner:
             return []
         if node.op_type in HEAD_AXES and name == node.output[0]:
             return self.follow_attention(block, node)
+        if node.op_type == "Split" and parts == (1,):
+            return self.follow_split(block, node)
+        if node.op_type == "Reshape" and parts == (1,):
+            return self.follow_head_norm(block, node)
+        if node.op_type == "RotaryEmbedding" and parts == (1,):
+            if heads := attribute(node, "num_heads", 0):
+                self.require_division(node, heads, "heads")
+                block.divided.append((node.output[0], "num_heads"))
+            return [(node.input[0], parts)]
         if node.op_type not in ELEMENTWISE:
             raise Unfit(node, "this operator cannot be split")
         for index, each in enumerate(node.input):
@@ -154,7 +205,7 @@ class Planner:
 
     def block(self, last: Any) -> Block:
         block = Block(last, nodes=[last])
-        waiting: list[tuple[str, tuple[int, ...]]] = [(last.input[0], (1,))]
+        waiting: Needs = [(last.input[0], (1,))]
         while waiting:
             name, parts = waiting.pop()
             if name not in block.inner:
@@ -162,12 +213,12 @@ class Planner:
                 waiting += self.follow(block, name, parts)
         self.cut_rows(block, last)
         members = {node.output[0] for node in block.nodes}
-        for name in [*block.inner, *block.caches]:
+        for name in [*block.inner, *block.by_head, *block.caches]:
             for user in self.users[name]:
                 if user.output[0] not in members:
                     raise Unfit(user, f"it needs all of '{name}', of which a rank has a share")
         for value in self.graph.output:
-            if value.name in block.inner:
+            if value.name in block.inner or value.name in block.by_head:
                 raise Unfit(last, f"output '{value.name}' is a value of which a rank has a share")
         return block
 
@@ -187,9 +238,6 @@ class Planner:
                 waiting += source.input
         is_activation = bool(kinds & ELEMENTWISE - {"Add", "Mul", "Cast", "Identity"})
         return bool(kinds & HEAD_AXES.keys()) or (is_activation and not kinds & NORMS)
-
-
-NORMS = {f"{skip}{kind}LayerNormalization" for skip in ("", "Skip") for kind in ("", "Simplified")}
 
 
 def plan(graph: Any, ranks: int) -> list[Block]:
