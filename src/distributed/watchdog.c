@@ -112,19 +112,18 @@ Status watchdog_take_turn(void) {
 
 void watchdog_end_turn(void) { pthread_mutex_unlock(&worker.turn); }
 
-Status watchdog_health(void) {
-  if (!worker.failure) return OK;
+static Status report_death(void) {
   return fail(STATUS_PLATFORM, "the group is dead: %s", worker.failure->message);
 }
 
 Status watchdog_give_up(Status cause) {
   worker.failure = cause;
-  return watchdog_health();
+  return report_death();
 }
 
 Status watchdog_run(Errand *errand, void *context) {
   double seconds;
-  Status status = watchdog_health();
+  Status status = worker.failure ? report_death() : OK;
   if (!status) status = read_limit(&seconds);
   if (!status && !worker.process) status = start_thread();
   if (!status && !await(errand, context, seconds))

@@ -20,8 +20,7 @@ void watchdog_end_turn(void);
 MUST_USE Status watchdog_run(Errand *errand, void *context);
 
 // Consumes `cause`, and returns the error that every later errand gets too.
-MUST_USE Status watchdog_give_up(Status cause);
-MUST_USE Status watchdog_health(void);
+MUST_USE Status watchdog_give_up(Status cause) __attribute__((returns_nonnull));
 
 // For a process that exits: runs `errand` with no limit, unless the thread is busy or has failed.
 void watchdog_run_last(Errand *errand, void *context);
