@@ -256,7 +256,8 @@ static void build_product(Kernel *k) {
   Geometry c = geometry_of(g, k->node);
   DType dtype = k->node->dtype;
   bool is_pointwise = c.depth == c.inputs;
-  for (int i = 0; i < MAX_CONV_AXES; i++) is_pointwise &= c.stride[i] == 1 && !is_padded(g, &c, i);
+  for (int i = 0; i < MAX_CONV_AXES; i++)
+    is_pointwise &= c.stride[i] == 1 && !is_padded(g, &c, i) && sym_same(c.in[i], c.out[i]);
   chain_weights(k);
   define_convolution(k, &c, kernel_lanes(k, sym_int(g, c.outputs), 16 / dtype_size(dtype)));
   kernel_size(k, "ROWS", c.rows);
