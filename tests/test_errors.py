@@ -51,4 +51,4 @@ def test_bad_reshape(shape):
 def test_a_tensor_larger_than_memory():
     good, bad = ({"a": np.ones((n, 1), F32), "b": np.ones((1, n), F32)} for n in (2, 900_000))
     nodes = [node("MatMul", "a b", "p"), node("ReduceSum", "p", "y")]
-    fails_then_works(model(nodes, [good, bad]), bad, good, "bytes", Fail)
+    fails_then_works(model(nodes, [good, bad]), bad, good, "bytes|node 'y'.*past the limit", Fail)

@@ -51,8 +51,7 @@ Buffer *buffer_of(Scheduler *s, Node *stored) {
     Constant *constant = stored->attrs.constant.data;
     // Builders fold small constants into new ones, which nobody uploads after the passes.
     if (constant->bytes && !constant->device)
-      arena_raise(s->g->arena,
-                  fail(STATUS_INTERNAL, "%s: a constant is not on the GPU", s->g->origin));
+      arena_raise(s->g->arena, fail(STATUS_INTERNAL, "a constant is not on the GPU"));
     *buffer = new_buffer(s, (Buffer){IN_CONSTANT, .constant = constant});
   }
   return *buffer ? *buffer : (*buffer = scratch_buffer(s, node_bytes(s->g, stored)));
@@ -77,7 +76,7 @@ Step *add_step(Scheduler *s, const char *name, const Node *node, StepFunction *l
 
 int add_operand(Scheduler *s, Step *step, Operand operand) {
   if (step->operands.count == MAX_OPERANDS)
-    ir_refuse(s->g, "%s: a step takes more than %d tensors and sizes", step->origin, MAX_OPERANDS);
+    ir_refuse(s->g, "a step takes more than %d tensors and sizes", MAX_OPERANDS);
   VEC_PUSH(s->g->arena, step->operands, operand);
   return step->operands.count - 1;
 }
@@ -107,7 +106,14 @@ static void prepare_overwriting(Scheduler *s, Node *node, Node *operand) {
   }
 }
 
-static void add_steps(Scheduler *s, Node *node) {
+typedef struct {
+  Scheduler *s;
+  Node *node;
+} Turn;
+
+static void add_steps(void *context) {
+  Scheduler *s = ((Turn *)context)->s;
+  Node *node = ((Turn *)context)->node;
   const Placement *placement = &s->placements[node->id];
   if (!placement->stored || node->op == OP_ARG || node->op == OP_CONST || node->op == OP_PICK)
     return;
@@ -132,7 +138,10 @@ static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Bu
   bool *bound = NEW(s->g->arena, bool, region->results.count);
   for (int i = 0; i < region->results.count; i++)
     bound[i] = bind_result(s, region->results.items[i], results[i], i < first_unaligned);
-  FOR_EACH (node, order) add_steps(s, *node);
+  FOR_EACH (node, order) {
+    Status status = arena_try(s->g->arena, add_steps, &(Turn){s, *node});
+    arena_check(s->g->arena, (*node)->origin ? annotate(status, "%s", (*node)->origin) : status);
+  }
   for (int i = 0; i < region->results.count; i++)
     if (!bound[i] && !shape_is_empty(&region->results.items[i]->shape))
       add_copy_step(s, region->results.items[i], results[i]);
