@@ -15,12 +15,12 @@
 // Kernels that no plan uses stay loaded up to this number, for the next plan or session.
 enum { MOST_UNUSED = 512 };
 
-#define NVRTC_FUNCTIONS(X)                                                                    \
-  X(nvrtcCreateProgram)                                                                       \
-  X(nvrtcDestroyProgram)                                                                      \
-  X(nvrtcCompileProgram)                                                                      \
-  X(nvrtcGetErrorString) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) \
-      X(nvrtcGetCUBIN)
+#define NVRTC_FUNCTIONS(X) \
+  X(nvrtcCreateProgram)    \
+  X(nvrtcDestroyProgram)   \
+  X(nvrtcCompileProgram)   \
+  X(nvrtcGetErrorString)   \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
 
 static struct { NVRTC_FUNCTIONS(FUNCTION_POINTER) } nvrtc;
 
