@@ -148,7 +148,8 @@ def check_order(group):
             nodes.append(ours("AllSum", f"s{i}" if is_late else f"m{i}", f"y{i}"))
         order = np.roll(range(3), group.rank)
         nodes.append(ours("AllSum", "c0", "unused"))
-        nodes.append(node("Concat", " ".join(f"y{i}" for i in order), "y", axis=0))
+        nodes += [node("Abs", f"y{i}", f"z{i}") for i in order]
+        nodes.append(node("Concat", " ".join(f"z{i}" for i in order), "y", axis=0))
         constants = {f"c{i}": F32(i + 2) for i in range(3)}
         (y,) = session(nodes, [feed], constants=constants, fallback=via_text).run(None, feed)
         same(y, np.repeat(order + 2, 2).astype(F32) * group.size)

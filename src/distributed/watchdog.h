@@ -20,7 +20,7 @@ void watchdog_end_turn(void);
 MUST_USE Status watchdog_run(Errand *errand, void *context);
 
 // Consumes `cause`, and returns the error that every later errand gets too.
-MUST_USE Status watchdog_give_up(Status cause) __attribute__((returns_nonnull));
+MUST_USE Status watchdog_give_up(Status cause);
 
 // For a process that exits: runs `errand` with no limit, unless the thread is busy or has failed.
 void watchdog_run_last(Errand *errand, void *context);
