@@ -9,21 +9,22 @@ enum { CONVERTED_BY_TASK = 1 << 16 };
 
 int lane_size(DType dtype) { return dtype == I64 || dtype == U64 || dtype == U32 ? 8 : 4; }
 
-const void *lanes_load(const VectorCode *code, const View *view, int64_t first, int64_t count,
-                       Register *spare) {
+// The elements where they lie, if that is side by side; else a copy in `spare`.
+static const void *gather(const View *view, int64_t first, int64_t count, Register *spare) {
   const Layout *layout = &view->layout;
   int size = dtype_size(view->dtype), last = layout->rank - 1;
-  bool is_lanes = size == lane_size(view->dtype);
-  Register gathered;
-  const void *elements = is_lanes ? spare : &gathered;
   if (layout->strides[last] == 1 &&
-      (!last || first % layout->dims[last] + count <= layout->dims[last])) {
-    elements = view->data + layout_offset(layout, first) * size;
-  } else {
-    copy_out(view->data, layout, size, first, count, (void *)elements);
-  }
-  if (is_lanes) return elements;  // NOLINT(clang-analyzer-core.StackAddressEscape): it is `spare`
-  code->widen(view->dtype, elements, spare, count);
+      (!last || first % layout->dims[last] + count <= layout->dims[last]))
+    return view->data + layout_offset(layout, first) * size;
+  copy_out(view->data, layout, size, first, count, (void *)spare);
+  return spare;
+}
+
+const void *lanes_load(const VectorCode *code, const View *view, int64_t first, int64_t count,
+                       Register *spare) {
+  if (dtype_size(view->dtype) == lane_size(view->dtype)) return gather(view, first, count, spare);
+  Register narrow;
+  code->widen(view->dtype, gather(view, first, count, &narrow), spare, count);
   return spare;
 }
 
