@@ -264,7 +264,8 @@ static const char *emit_gather(Emitter *e, const Node *node, Sym *index) {
   Sym *rest =
       follow(e, (Axis[]){{outer, sym_mul(g, rows, inner)}, {count, zero}, {inner, one}}, 3, index)
           .index;
-  Sym *row = sym_index(g, declare(e, "Index", emit(e, indices, which)), rows);
+  const char *chosen = FORMAT(e, "opaque(Index(%s))", emit(e, indices, which));
+  Sym *row = sym_index(g, declare(e, "Index", chosen), rows);
   return emit(e, x, sym_add(g, rest, sym_mul(g, row, inner)));
 }
 

@@ -13,7 +13,7 @@ struct Line {
     read_identity(a, 0, identity);
   }
 
-  __forceinline__ Index place(Index i) const { return REVERSE ? LENGTH - 1 - i : i; }
+  __forceinline__ Index place(Index i) const { return REVERSE ? opaque(LENGTH - 1 - i) : i; }
 
   __forceinline__ void read_run(Index first, Number (&run)[OWN][1]) const {
     EACH (i, OWN) {
