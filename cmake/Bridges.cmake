@@ -25,7 +25,7 @@ add_library(bridge OBJECT src/mlx/bridge.cpp src/mlx/distributed.cpp src/mlx/nat
 target_link_libraries(bridge PUBLIC bridge_settings)
 
 if(APPLE)
-  add_library(mlx_bridge_metal SHARED src/mlx/platform_metal.cpp)
+  add_library(mlx_bridge_metal SHARED src/mlx/platform_host.cpp src/mlx/platform_metal.cpp)
   target_link_libraries(mlx_bridge_metal PRIVATE bridge "${MLX}/lib/libmlx.dylib")
   set_target_properties(mlx_bridge_metal PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
   install(TARGETS mlx_bridge_metal LIBRARY DESTINATION ${PACKAGE})

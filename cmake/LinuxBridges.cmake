@@ -25,7 +25,7 @@ install(DIRECTORY "${MLX}/../mlx_cpu.libs" DESTINATION ${PACKAGE}/cpu)
 
 target_link_options(bridge_settings INTERFACE LINKER:-z,nodelete LINKER:--disable-new-dtags)
 
-add_library(mlx_bridge_cpu MODULE src/mlx/platform_cpu.cpp)
+add_library(mlx_bridge_cpu MODULE src/mlx/platform_host.cpp src/mlx/platform_cpu.cpp)
 add_dependencies(mlx_bridge_cpu private_libraries)
 target_link_libraries(mlx_bridge_cpu PRIVATE bridge "${PRIVATE_MLX}" "${PRIVATE_BLAS}")
 target_link_options(mlx_bridge_cpu PRIVATE LINKER:-z,defs)

@@ -40,7 +40,7 @@ const char *guarded(Work work) noexcept {
   }
 }
 
-// The part that differs between builds of MLX: platform_{cpu,cuda,metal}.cpp.
+// The part that differs between builds of MLX: platform_*.cpp.
 namespace platform {
 void verify();
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);

@@ -16,8 +16,6 @@ FORWARD_GEMM(cblas_dgemm, double)
 
 namespace platform {
 
-void verify() {}
-
 // A CPU buffer of MLX is its size followed by its data. MLX reads the size only to choose between
 // two ways that are both right, so any readable word will do.
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
@@ -27,14 +25,5 @@ mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes
   mx::allocator::Buffer buffer(static_cast<size_t *>(data) - 1);
   return mx::array(mx::allocator::Data(buffer, [](mx::allocator::Buffer) {}), shape, dtype);
 }
-
-void *data(mx::array &array) { return array.data<char>(); }
-
-void record(const std::vector<mx::array> & /*arrays*/, mx::Stream /*stream*/,
-            MlxGraph & /*graph*/) {
-  throw std::runtime_error("only CUDA records graphs");
-}
-
-void release(MlxRecording * /*recording*/) {}
 
 }  // namespace platform

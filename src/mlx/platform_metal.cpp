@@ -5,8 +5,6 @@
 
 namespace platform {
 
-void verify() {}
-
 // Metal takes whole pages only, so the array is a view of the pages that the data lies in. Nothing
 // writes to them. A small copy costs less than mapping, and kernels want their operands aligned.
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes) {
@@ -19,14 +17,5 @@ mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes
   mx::array pages(mx::allocator::Data(buffer, mx::allocator::release), {1}, mx::uint8);
   return mlx_view_of(pages, offset, shape, dtype);
 }
-
-void *data(mx::array &array) { return array.data<char>(); }
-
-void record(const std::vector<mx::array> & /*arrays*/, mx::Stream /*stream*/,
-            MlxGraph & /*graph*/) {
-  throw std::runtime_error("only CUDA records graphs");
-}
-
-void release(MlxRecording * /*recording*/) {}
 
 }  // namespace platform
