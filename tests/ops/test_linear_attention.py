@@ -142,14 +142,14 @@ def linear_attention(feeds, **attributes):
             **attributes,
         )
     ]
-    return harness.session(harness.model(nodes, [flat(feed) for feed in feeds], "y new"))
+    return harness.model(nodes, [flat(feed) for feed in feeds], "y new")
 
 
 @pytest.mark.parametrize("channels", [1, 8])
 def test_lengths_around_the_chunks(random, channels):
     feeds = [hard_feed(random, length, channels) for length in (1, 2, 15, 16, 17, 31, 32, 33, 64, 65)]
     feeds.append(hard_feed(random, 300, channels, alike=True))
-    ours, counting = linear_attention(feeds), harness.Counting()
+    ours, counting = harness.session(linear_attention(feeds)), harness.Counting()
     for feed in feeds:
         (y, state), (outputs, states) = ours.run(None, flat(feed)), recurrence(feed)
         harness.assert_close(y.reshape(outputs.shape), outputs, 2e-5)
@@ -161,25 +161,15 @@ def test_lengths_around_the_chunks(random, channels):
 
 
 def test_one_loop_gives_all_results(random):
-    feeds = [flat(hard_feed(random, 70))]
-    nodes = [
-        node(
-            "LinearAttention",
-            "q k v state decay beta",
-            "y new",
-            domain=MICROSOFT,
-            q_num_heads=2,
-            kv_num_heads=2,
-        )
-    ]
-    text = harness.lowered(harness.model(nodes, feeds, "y new"), feeds[0])
+    feed = hard_feed(random, 70)
+    text = harness.lowered(linear_attention([feed]), flat(feed))
     assert (text.count("= gated_delta "), text.count("= loop ")) == (1, 1)
 
 
 def test_a_window_of_states(random):
     feeds = [hard_feed(random, length) for length in (7, 2)]
     windowed = [{**feed, "state": np.stack([feed["state"] * i for i in (3, 2, 1)])} for feed in feeds]
-    ours = linear_attention(windowed, state_window=3)
+    ours = harness.session(linear_attention(windowed, state_window=3))
     for feed, given in zip(feeds, windowed, strict=True):
         (y, window), (outputs, states) = ours.run(None, flat(given)), recurrence(feed)
         harness.assert_close(y.reshape(outputs.shape), outputs)
