@@ -18,31 +18,73 @@ static void require_heads(Graph *g, const Node *x, Sym *heads) {
             (long long)heads->value);
 }
 
-void ir_gated_delta(Graph *g, GatedDelta d, Node *out_results[DELTA_RESULTS]) {
-  Sym *const *dim = d.value->shape.dim;
-  Sym *size = ir_dim(g, d.query, 3), *heads = sym_max(g, dim[2], ir_dim(g, d.query, 2));
-  require_heads(g, d.query, heads);
-  require_heads(g, d.value, heads);
-  require_heads(g, d.key, dim[2]);
-  require_shape(g, d.query, SHAPE(dim[0], dim[1], ir_dim(g, d.query, 2), size), "the query");
-  require_shape(g, d.key, SHAPE(dim[0], dim[1], ir_dim(g, d.key, 2), size), "the key");
+Shape gated_delta_shape(Graph *g, const GatedDelta *d, DeltaResult result) {
+  Sym *const *dim = d->value->shape.dim;
+  Sym *size = ir_dim(g, d->query, 3);
+  Sym *sequences = d->bounds ? sym_plus(g, ir_dim(g, d->bounds, 0), -1) : dim[0];
+  if (result == DELTA_OUTPUT)
+    return SHAPE(dim[0], dim[1], sym_max(g, dim[2], ir_dim(g, d->query, 2)), dim[3]);
+  if (result == DELTA_UPDATES) return SHAPE(sequences, sym_int(g, d->captured), dim[2], dim[3]);
+  return d->value_major ? SHAPE(sequences, dim[2], dim[3], size)
+                        : SHAPE(sequences, dim[2], size, dim[3]);
+}
+
+static void settle_operands(Graph *g, GatedDelta *d) {
+  Sym *const *dim = d->value->shape.dim;
+  Sym *size = ir_dim(g, d->query, 3), *heads = sym_max(g, dim[2], ir_dim(g, d->query, 2));
+  require_heads(g, d->query, heads);
+  require_heads(g, d->value, heads);
+  require_heads(g, d->key, dim[2]);
+  require_shape(g, d->query, SHAPE(dim[0], dim[1], ir_dim(g, d->query, 2), size), "the query");
+  require_shape(g, d->key, SHAPE(dim[0], dim[1], ir_dim(g, d->key, 2), size), "the key");
   Shape gates = SHAPE(dim[0], dim[1], dim[2], sym_int(g, 1));
-  Shape shapes[] = {SHAPE(dim[0], dim[1], heads, dim[3]), SHAPE(dim[0], dim[2], size, dim[3]),
-                    d.value->shape};
-  d.state = d.state ? ir_cast(g, d.state, F32) : ir_full(g, F32, shapes[DELTA_STATE], 0);
-  require_shape(g, d.state, shapes[DELTA_STATE], "the state, with key size before value size,");
-  if (d.beta) d.beta = ir_broadcast(g, ir_cast(g, d.beta, F32), gates);
-  if (d.decay && !guard_is(g, ir_dim(g, d.decay, 3), 1)) gates.dim[3] = size;
-  d.decay = ir_broadcast(g, d.decay ? ir_cast(g, d.decay, F32) : ir_float(g, F32, 0), gates);
-  if (shape_is_empty(&d.value->shape) || shape_is_empty(&d.key->shape)) {
-    for (int i = 0; i < DELTA_RESULTS; i++)
-      out_results[i] = i == DELTA_STATE ? d.state : ir_full(g, F32, shapes[i], 0);
-    return;
+  Shape state = gated_delta_shape(g, d, DELTA_STATE);
+  d->state = d->state ? ir_cast(g, d->state, F32) : ir_full(g, F32, state, 0);
+  require_shape(g, d->state, state, "the state");
+  if (d->beta) d->beta = ir_broadcast(g, ir_cast(g, d->beta, F32), gates);
+  if (d->decay && !guard_is(g, ir_dim(g, d->decay, 3), 1)) gates.dim[3] = size;
+  d->decay = ir_broadcast(g, d->decay ? ir_cast(g, d->decay, F32) : ir_float(g, F32, 0), gates);
+}
+
+void ir_gated_delta(Graph *g, GatedDelta d, Node *out_results[DELTA_RESULTS]) {
+  settle_operands(g, &d);
+  Node *operands[7] = {d.query, d.key, d.value, d.state, d.decay}, *node = NULL;
+  int count = 5;
+  if (d.beta) operands[count++] = d.beta;
+  if (d.bounds) operands[count++] = d.bounds;
+  if (!shape_is_empty(&d.value->shape) && !shape_is_empty(&d.key->shape))
+    node = ir_node(g, &(Node){OP_GATED_DELTA, DTYPE_NONE, SCALAR_SHAPE, count, operands,
+                              .attrs.gated_delta = {d.scale, d.beta != NULL, d.normalizes,
+                                                    d.value_major, d.captured}});
+  for (int i = 0; i < DELTA_RESULTS; i++) {
+    Shape shape = gated_delta_shape(g, &d, (DeltaResult)i);
+    DType dtype = i == DELTA_OUTPUT ? d.value->dtype : F32;
+    out_results[i] = node && !shape_is_empty(&shape) ? ir_pick(g, node, i, dtype, shape)
+                     : i == DELTA_STATE              ? d.state
+                                                     : ir_full(g, dtype, shape, 0);
   }
-  Node *node = ir_node(g, &(Node){OP_GATED_DELTA, DTYPE_NONE, SCALAR_SHAPE, d.beta ? 6 : 5,
-                                  (Node *[]){d.query, d.key, d.value, d.state, d.decay, d.beta},
-                                  .attrs.gated_delta = {d.scale}});
-  for (int i = 0; i < DELTA_RESULTS; i++) out_results[i] = ir_pick(g, node, i, F32, shapes[i]);
+}
+
+GatedDelta gated_delta_of_node(const Node *node) {
+  Node *const *in = node->in;
+  bool has_beta = node->attrs.gated_delta.has_beta;
+  return (GatedDelta){in[0],
+                      in[1],
+                      in[2],
+                      in[DELTA_STATE_OPERAND],
+                      in[4],
+                      has_beta ? in[5] : NULL,
+                      node->count > 5 + has_beta ? in[node->count - 1] : NULL,
+                      node->attrs.gated_delta.scale,
+                      node->attrs.gated_delta.normalizes,
+                      node->attrs.gated_delta.value_major,
+                      node->attrs.gated_delta.captured};
+}
+
+Node *ir_unit_length(Graph *g, Node *x) {
+  x = ir_cast(g, x, F32);
+  Node *squares = ir_reduce(g, OP_ADD, ir_mul(g, x, x), axis_bit(ir_rank(x) - 1));
+  return ir_div(g, x, ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, squares, UNIT_EPSILON)));
 }
 
 // Below, tensors are [chunks, batch, heads, queries of a head or 1, tokens, size], or one chunk.
@@ -120,11 +162,13 @@ static void find_terms(Graph *g, const GatedDelta *d, Node **terms) {
 typedef struct {
   GatedDelta operands;
   Node *terms[TERMS];  // of all chunks, or NULLs
+  Node *owners;        // with bounds, the sequence of each chunk: [chunks, 1]
 } Chunks;
 
 static void take_chunk(Graph *g, void *context, Node *index, Node **values) {
   const Chunks *chunks = context;
-  Node *terms[TERMS] = {0}, *state = values[0];
+  Node *owner = chunks->owners ? ir_gather(g, chunks->owners, index, 0) : NULL;
+  Node *terms[TERMS] = {0}, *state = owner ? ir_gather(g, values[0], owner, 0) : values[0];
   for (int i = 0; i < TERMS; i++)
     if (chunks->terms[i]) terms[i] = ir_gather(g, chunks->terms[i], index, 0);
   if (!terms[VALUES]) {
@@ -137,8 +181,9 @@ static void take_chunk(Graph *g, void *context, Node *index, Node **values) {
   Node *updates = terms[VALUES];
   if (terms[SOLVER])
     updates = ir_matmul(g, terms[SOLVER], ir_sub(g, updates, ir_matmul(g, terms[KEYS], state)));
-  values[0] = ir_add(g, ir_mul(g, state, transposed(g, terms[CHUNK_GATE])),
-                     ir_matmul(g, transposed(g, terms[WRITTEN_KEYS]), updates));
+  Node *next = ir_add(g, ir_mul(g, state, transposed(g, terms[CHUNK_GATE])),
+                      ir_matmul(g, transposed(g, terms[WRITTEN_KEYS]), updates));
+  values[0] = owner ? ir_scatter(g, SCATTER_REPLACE, values[0], owner, next) : next;
   values[1] = ir_add(g, ir_matmul(g, terms[QUERIES], state), ir_matmul(g, terms[MIXER], updates));
   values[2] = updates;
 }
@@ -155,27 +200,93 @@ static void take_token(Graph *g, const GatedDelta *d, Node **values) {
   values[2] = update;
 }
 
-static Node **decompose_all(Graph *g, const Node *node) {
-  Node *const *in = node->in;
-  Sym *length = ir_dim(g, in[2], 1), *heads = ir_dim(g, in[2], 2);
-  bool is_step = guard_is(g, length, 1), by_channel = !sym_is(ir_dim(g, in[4], 3), 1);
+// Sequences with bounds are laid out one after another, each from the start of a chunk.
+typedef struct {
+  Node *starts, *counts, *firsts;  // [sequences, 1]; `firsts` are the starts after padding
+  Node *owners;
+} Padding;
+
+// For each of `count` items, as [count, 1], the last of the rising `starts` that is not past it.
+static Node *find_owners(Graph *g, Node *starts, Sym *count, Sym *stride) {
+  Node *places = ir_mul(g, ir_iota_along(g, I32, count, 0, 2), ir_sym(g, I32, stride));
+  Node *passed = ir_cast(g, ir_binary(g, OP_LE, ir_flatten(g, starts, 0, 2), places), I32);
+  return ir_cast(g, ir_with(g, OP_SUB, ir_reduce(g, OP_ADD, passed, axis_bit(1)), 1), I64);
+}
+
+static Node *of_owners(Graph *g, Node *x, Node *owners) {
+  return ir_gather(g, ir_flatten(g, x, 0, 2), owners, 0);
+}
+
+// The tokens of x [1, length, ..] at `rows` where `is_real`, and zeros elsewhere.
+static Node *take_tokens(Graph *g, Node *x, Node *rows, Node *is_real) {
+  rows = ir_cast(g, ir_select(g, is_real, rows, ir_sym(g, I32, ir_dim(g, x, 1))), I64);
+  x = ir_pad(g, ir_flatten(g, x, 0, 2), 0, sym_int(g, 0), sym_int(g, 1), NULL);
+  return ir_gather(g, x, rows, 0);
+}
+
+static Padding pad_sequences(Graph *g, GatedDelta *d, Sym *chunk) {
+  Sym *sequences = ir_dim(g, d->state, 0);
+  Sym *chunks = sym_add(g, sym_div(g, ir_dim(g, d->value, 1), chunk), sequences);
+  Node *bounds = ir_unsqueeze(g, d->bounds, 1), *width = ir_sym(g, I32, chunk);
+  Padding p = {ir_slice(g, bounds, 0, sym_int(g, 0), sequences, 1)};
+  p.counts = ir_sub(g, ir_slice(g, bounds, 0, sym_int(g, 1), sequences, 1), p.starts);
+  Node *before = ir_add(g, ir_div(g, p.starts, width), ir_iota_along(g, I32, sequences, 0, 2));
+  p.firsts = ir_mul(g, before, width);
+  p.owners = find_owners(g, p.firsts, chunks, chunk);
+  Node *offsets = ir_reshape(g, ir_iota(g, I32, sym_mul(g, chunks, chunk)), SHAPE(chunks, chunk));
+  offsets = ir_sub(g, offsets, of_owners(g, p.firsts, p.owners));
+  Node *rows = ir_add(g, offsets, of_owners(g, p.starts, p.owners));
+  Node *is_real = ir_binary(g, OP_LT, offsets, of_owners(g, p.counts, p.owners));
+  Node **parts[] = {&d->query, &d->key, &d->value, &d->decay, &d->beta};
+  for (int i = 0; i < COUNT_OF(parts); i++)
+    if (*parts[i])
+      *parts[i] = ir_unsqueeze(g, ir_flatten(g, take_tokens(g, *parts[i], rows, is_real), 0, 2), 0);
+  return p;
+}
+
+static void remove_padding(Graph *g, const Padding *p, Sym *length, Sym *captured, Node **results) {
+  Node *slots = ir_iota(g, I32, captured);
+  results[DELTA_UPDATES] = take_tokens(g, results[DELTA_UPDATES], ir_add(g, p->firsts, slots),
+                                       ir_binary(g, OP_LT, slots, p->counts));
+  Node *shifts = of_owners(g, ir_sub(g, p->firsts, p->starts),
+                           find_owners(g, p->starts, length, sym_int(g, 1)));
+  Node *rows = ir_add(g, ir_flatten(g, shifts, 0, 2), ir_iota(g, I32, length));
+  results[DELTA_OUTPUT] = ir_gather(g, results[DELTA_OUTPUT], ir_cast(g, rows, I64), 1);
+}
+
+static Node **decompose_all(Graph *g, GatedDelta d) {
+  Sym *length = ir_dim(g, d.value, 1), *heads = ir_dim(g, d.value, 2);
+  Sym *captured = sym_int(g, d.captured), *zero = sym_int(g, 0);
+  bool is_step = !d.bounds && guard_is(g, length, 1),
+       by_channel = !sym_is(ir_dim(g, d.decay, 3), 1);
   Sym *chunk = sym_int(g, is_step ? 1 : by_channel ? CHUNK_WITH_CHANNEL_DECAY : CHUNK);
-  Chunks chunks = {{.query = in_chunks(g, in[0], heads, chunk),
-                    .key = in_chunks(g, in[1], heads, chunk),
-                    .value = in_chunks(g, in[2], heads, chunk),
-                    .decay = in_chunks(g, in[4], heads, chunk),
-                    .beta = node->count > 5 ? in_chunks(g, in[5], heads, chunk) : NULL}};
-  Node *values[3] = {ir_unsqueeze(g, in[3], 2)}, **results = NEW(g->arena, Node *, DELTA_RESULTS);
+  if (d.normalizes) d.query = ir_unit_length(g, d.query), d.key = ir_unit_length(g, d.key);
+  Padding padding = d.bounds ? pad_sequences(g, &d, chunk) : (Padding){0};
+  Sym *padded = ir_dim(g, d.value, 1);
+  Chunks chunks = {{.query = in_chunks(g, d.query, heads, chunk),
+                    .key = in_chunks(g, d.key, heads, chunk),
+                    .value = in_chunks(g, d.value, heads, chunk),
+                    .decay = in_chunks(g, d.decay, heads, chunk),
+                    .beta = d.beta ? in_chunks(g, d.beta, heads, chunk) : NULL},
+                   .owners = padding.owners};
+  Node *values[3] = {ir_unsqueeze(g, d.value_major ? transposed(g, d.state) : d.state, 2)};
   if (is_step) {
     take_token(g, &chunks.operands, values);
   } else {
     if (!by_channel) find_terms(g, &chunks.operands, chunks.terms);
-    ir_loop(g, sym_ceil_div(g, length, chunk), values, 1, 2, take_chunk, &chunks);
+    ir_loop(g, sym_ceil_div(g, padded, chunk), values, 1, 2, take_chunk, &chunks);
   }
-  results[DELTA_OUTPUT] =
-      ir_with(g, OP_MUL, in_tokens(g, values[1], length), node->attrs.gated_delta.scale);
-  results[DELTA_STATE] = ir_reshape(g, values[0], in[3]->shape);
-  results[DELTA_UPDATES] = in_tokens(g, values[2], length);
+  Node **results = NEW(g->arena, Node *, DELTA_RESULTS);
+  results[DELTA_OUTPUT] = ir_with(g, OP_MUL, in_tokens(g, values[1], padded), d.scale);
+  results[DELTA_STATE] = d.value_major ? transposed(g, values[0]) : values[0];
+  results[DELTA_UPDATES] = in_tokens(g, values[2], padded);
+  if (d.bounds) {
+    remove_padding(g, &padding, length, captured, results);
+  } else if (d.captured) {
+    Sym *taken = sym_min(g, length, captured);
+    results[DELTA_UPDATES] = ir_pad(g, ir_slice(g, results[DELTA_UPDATES], 1, zero, taken, 1), 1,
+                                    zero, sym_sub(g, captured, taken), NULL);
+  }
   return results;
 }
 
@@ -185,8 +296,8 @@ Node *decompose_gated_delta(Graph *g, Node *pick) {
   const Node *node = pick->in[0];
   Node **results = map_get(&g->nodes, &node->id, sizeof node->id);
   if (!results) {
-    results = decompose_all(g, node);
+    results = decompose_all(g, gated_delta_of_node(node));
     *map_slot(g->arena, &g->nodes, &node->id, sizeof node->id) = (void *)results;
   }
-  return ir_reshape(g, results[pick->attrs.pick.result], pick->shape);
+  return ir_cast(g, ir_reshape(g, results[pick->attrs.pick.result], pick->shape), pick->dtype);
 }

@@ -115,6 +115,7 @@ typedef union Attrs {
   } unpack;
   struct {
     double scale;
+    int64_t has_beta, normalizes, value_major, captured;
   } gated_delta;
   struct {
     int64_t bits, block, has_zeros, has_bias;

@@ -177,7 +177,7 @@ def test_a_window_of_states(random):
 
 
 def test_captured_updates(random):
-    bounds, counts = np.array([0, 5, 5, 7, 40], I32), np.array([2, 1, 3, 9], I32)
+    bounds, counts = np.array([0, 5, 5, 7, 40], I32), np.array([2, 1, 3, 3], I32)
     feed = {**delta_feed(random, (40,), 4), "bounds": bounds, "counts": counts, "on": np.ones(1, I32)}
     inputs, outputs = "q k v bounds decay beta state _ _ counts on", "y new captured"
     nodes = [node("GatedDeltaNet", inputs, outputs, domain=MICROSOFT, state_update_capacity=3, qk_l2_norm=1)]

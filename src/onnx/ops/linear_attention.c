@@ -99,12 +99,6 @@ static void lower_linear_attention(Lowering *l) {
 
 typedef enum { GATE_NONE, GATE_SOFTPLUS, GATE_QWEN, GATE_SIGMOID, GATE_KDA } Gate;
 
-static Node *unit_length(Graph *g, Node *x) {
-  x = ir_widen(g, x);
-  Node *squares = ir_reduce(g, OP_ADD, ir_mul(g, x, x), axis_bit(ir_rank(x) - 1));
-  return ir_div(g, x, ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, squares, 1e-12)));
-}
-
 // `raw` is [tokens, heads, key size or 1].
 static Node *activate_decay(Lowering *l, Node *raw, Gate gate, double lower_bound) {
   Graph *g = l->g;
@@ -144,8 +138,8 @@ static Shape take_tokens(Lowering *l, GatedDelta *r) {
   return tokens;
 }
 
-// From here on, operands and results have one axis for the tokens of all sequences.
-static void recur_evenly(Graph *g, GatedDelta r, Sym *batch, Node **out_results) {
+// `r` has one axis for the tokens of all sequences, which becomes [batch, length].
+static void recur_in_batch(Graph *g, GatedDelta r, Sym *batch, Node **out_results) {
   for (int i = 0; i < TOKEN_PARTS; i++) {
     Node **x = token_part(&r, i);
     if (!*x) continue;
@@ -153,102 +147,43 @@ static void recur_evenly(Graph *g, GatedDelta r, Sym *batch, Node **out_results)
     *x = ir_reshape(g, *x, SHAPE(batch, sym_div(g, dim[0], batch), dim[1], dim[2]));
   }
   recur(g, r, out_results);
-  for (int i = 0; i < DELTA_RESULTS; i++)
-    if (i != DELTA_STATE) out_results[i] = ir_flatten(g, out_results[i], 0, 2);
 }
 
-// Takes the tokens at `offsets` [rows, width] of the rows' `sequences`. Past a sequence's end they
-// are zeros, which keep the state.
-static void take_rows(Graph *g, GatedDelta *r, const Ragged *ragged, Node *sequences,
-                      Node *offsets) {
-  Sym *tokens = ir_dim(g, ragged->sequence, 0);
-  sequences = ir_unsqueeze(g, sequences, 1);
-  Node *is_real = ir_binary(g, OP_LT, offsets, ir_gather(g, ragged->counts, sequences, 0));
-  Node *rows = ir_select(g, is_real, ir_add(g, ir_gather(g, ragged->starts, sequences, 0), offsets),
-                         ir_sym(g, I64, tokens));
-  for (int i = 0; i < TOKEN_PARTS; i++) {
-    Node **x = token_part(r, i);
-    if (*x && !guard_equal(g, ir_dim(g, *x, 0), tokens))
-      ir_fail(g, "the inputs differ in their number of tokens");
-    if (*x) *x = ir_gather(g, ir_pad(g, *x, 0, sym_int(g, 0), sym_int(g, 1), NULL), rows, 0);
-  }
+// Bounds that rise from 0 to `tokens` even where the given ones have failed their check.
+static Node *rising_bounds(Graph *g, const Ragged *ragged, Sym *tokens) {
+  Sym *zero = sym_int(g, 0), *one = sym_int(g, 1),
+      *inner = sym_plus(g, ir_size(g, ragged->counts), -1);
+  Node *ends = ir_cast(g, ir_add(g, ragged->starts, ragged->counts), I32);
+  ends = ir_cumulate(g, OP_MAX, ends, 0, false, false);
+  Node *is_inner = ir_binary(g, OP_LT, ir_iota(g, I32, ir_size(g, ends)), ir_sym(g, I32, inner));
+  return ir_pad(g, ir_select(g, is_inner, ends, ir_sym(g, I32, tokens)), 0, one, zero, NULL);
 }
 
-typedef struct {
-  GatedDelta operands;
-  Tiles tiles;
-} Tiled;
-
-static void take_tile(Graph *g, void *context, Node *index, Node **values) {
-  const Tiled *t = context;
-  GatedDelta r = t->operands;
-  index = ir_unsqueeze(g, index, 0);
-  for (int i = 0; i < TOKEN_PARTS; i++)
-    if (*token_part(&r, i)) *token_part(&r, i) = ir_gather(g, *token_part(&r, i), index, 0);
-  Node *offset = ir_gather(g, ir_part(g, t->tiles.offset, 1, 0, 1), index, 0);
-  Node *initial = ir_gather(g, r.state, ir_gather(g, t->tiles.sequence, index, 0), 0);
-  r.state = ir_select(g, ir_cast(g, offset, BOOL), values[0], initial);
-  recur(g, r, values + 1);
-  values[0] = values[1 + DELTA_STATE];
-}
-
-// One tile after another. Gives the place of each token among their rows.
-static Node *recur_in_tiles(Graph *g, GatedDelta r, const Ragged *ragged, Node **out_results) {
-  Shape states = SHAPE(ir_dim(g, ragged->counts, 0), ir_dim(g, r.value, 1), ir_dim(g, r.key, 2),
-                       ir_dim(g, r.value, 2));
-  r.state = r.state ? ir_cast(g, r.state, F32) : ir_full(g, F32, states, 0);
-  if (!guard_equal(g, ir_dim(g, r.state, 0), states.dim[0]))
-    ir_fail(g, "initial_state does not have one state for each sequence");
-  Tiled t = {r, ragged_tiles(g, ragged)};
-  take_rows(g, &t.operands, ragged, t.tiles.sequence, t.tiles.offset);
-  Node *values[1 + DELTA_RESULTS] = {ir_part(g, r.state, 0, 0, 1)};
-  ir_loop(g, ir_dim(g, t.tiles.sequence, 0), values, 1, DELTA_RESULTS, take_tile, &t);
-  for (int i = 0; i < DELTA_RESULTS; i++) out_results[i] = ir_flatten(g, values[1 + i], 0, 2);
-  Node *last = ir_with(g, OP_SUB, ir_add(g, ragged->starts, ragged->counts), 1);
-  last = ir_gather(g, t.tiles.place, clamp_below(g, last, ir_dim(g, r.value, 0)), 0);
-  last = ir_div(g, last, ir_sym(g, I64, ir_dim(g, t.tiles.offset, 1)));
-  Node *has_tokens = ir_cast(g, ragged->counts, BOOL);
-  for (int i = 1; i < states.rank; i++) has_tokens = ir_unsqueeze(g, has_tokens, -1);
-  out_results[DELTA_STATE] =
-      ir_select(g, has_tokens, ir_gather(g, out_results[DELTA_STATE], last, 0), r.state);
-  return t.tiles.place;
-}
-
-// Sequences run side by side, padded to the longest, unless that would more than double the work.
-static void recur_raggedly(Lowering *l, GatedDelta r, const Ragged *ragged, Node **out_results) {
+// [sequences, capacity]: which tokens are captured.
+static Node *slots_to_capture(Lowering *l, const Ragged *ragged, Sym *capacity) {
   Graph *g = l->g;
-  Sym *batch = ir_dim(g, ragged->counts, 0), *tokens = ir_dim(g, r.value, 0), *one = sym_int(g, 1);
-  Sym *longest = sym_max(g, read_sym(l, ir_reduce(g, OP_MAX, ragged->counts, axis_bit(0))), one);
-  Node *places;
-  if (guard_less(g, sym_times(g, sym_max(g, tokens, batch), 2), sym_mul(g, batch, longest))) {
-    places = recur_in_tiles(g, r, ragged, out_results);
-  } else {
-    take_rows(g, &r, ragged, ir_iota(g, I64, batch), ir_iota(g, I64, longest));
-    recur(g, r, out_results);
-    places = ir_add(g, ir_mul(g, ragged->sequence, ir_sym(g, I64, longest)),
-                    clamp_below(g, ragged->offset, longest));
-  }
-  for (int i = 0; i < DELTA_RESULTS; i++)
-    if (i != DELTA_STATE)
-      out_results[i] = ir_gather(g, ir_flatten(g, out_results[i], 0, 2), places, 0);
+  Node *is_taken = captured_slots(l, 9, ragged->counts, capacity->value);
+  Node *wanted = ir_cast(g, input(l, 9), I64);
+  if (has_input(l, 10))
+    wanted = zero_unless(g, ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL), wanted);
+  wanted = check_count(g, wanted, capacity, "capture_count is not from 0 to state_update_capacity");
+  return ir_binary(g, OP_AND, is_taken,
+                   ir_binary(g, OP_LT, ir_iota(g, I64, capacity), ir_unsqueeze(g, wanted, 1)));
 }
 
 // For each sequence, the gates, then the keys, then the updates of its first tokens.
-static Node *capture(Lowering *l, GatedDelta r, Node *updates, const Ragged *ragged,
-                     int64_t capacity) {
+static Node *capture(Lowering *l, GatedDelta r, Node *updates, const Ragged *ragged) {
   Graph *g = l->g;
-  Node *is_taken = captured_slots(l, 9, ragged->counts, capacity);
-  if (has_input(l, 10)) {
-    Node *is_active = ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL);
-    is_taken = ir_binary(g, OP_AND, is_taken, is_active);
-  }
-  r.value = updates;
-  if (!r.decay)
-    r.decay =
-        ir_full(g, F32, SHAPE(ir_dim(g, updates, 0), ir_dim(g, updates, 1), sym_int(g, 1)), 0);
-  take_rows(g, &r, ragged, ir_iota(g, I64, ir_dim(g, ragged->counts, 0)),
-            ir_iota(g, I64, sym_int(g, capacity)));
-  Node *parts[] = {ir_unary(g, OP_EXP, r.decay), ir_cast(g, r.key, F32), r.value};
+  Sym *tokens = ir_dim(g, r.value, 0), *capacity = sym_int(g, r.captured);
+  if (!r.captured) return ir_flatten(g, updates, 1, 4);
+  Node *is_taken = slots_to_capture(l, ragged, capacity);
+  Node *rows = ir_add(g, ir_unsqueeze(g, ragged->starts, 1), ir_iota(g, I64, capacity));
+  rows = ir_select(g, is_taken, rows, ir_sym(g, I64, tokens));
+  if (!r.decay) r.decay = ir_full(g, F32, SHAPE(tokens, ir_dim(g, r.value, 1), sym_int(g, 1)), 0);
+  Node *parts[] = {ir_unary(g, OP_EXP, r.decay), ir_cast(g, r.key, F32), updates};
+  for (int i = 0; i < 2; i++)
+    parts[i] = ir_gather(g, ir_pad(g, parts[i], 0, sym_int(g, 0), sym_int(g, 1), NULL), rows, 0);
+  if (r.normalizes) parts[1] = ir_unit_length(g, parts[1]);
   for (int i = 0; i < COUNT_OF(parts); i++)
     parts[i] = ir_flatten(g, zero_unless(g, is_taken, parts[i]), 1, 4);
   return ir_concat(g, parts, COUNT_OF(parts), 1);
@@ -267,15 +202,16 @@ static void lower_gated_delta_net(Lowering *l) {
   static const char *const betas[] = {"none", "sigmoid", NULL};
   Rule rule = update_rule(l);
   Gate gate = (Gate)attr_choice(l, "gate_activation", gates);
-  bool squashes = attr_choice(l, "beta_activation", betas),
-       normalizes = attr_int(l, "qk_l2_norm", 0);
+  bool squashes = attr_choice(l, "beta_activation", betas);
   double lower_bound = attr_float(l, "gate_lower_bound", -5);
-  GatedDelta r = {.scale = attr_float(l, "scale", 0)};
+  GatedDelta r = {.scale = attr_float(l, "scale", 0),
+                  .normalizes = attr_int(l, "qk_l2_norm", 0),
+                  .value_major = true};
   int64_t capacity = kept_tokens(l, "state_update_capacity");
+  if (has_output(l, 2)) r.captured = capacity;
   claim(l);
   Graph *g = l->g;
   Shape tokens = take_tokens(l, &r);
-  if (normalizes) r.query = unit_length(g, r.query), r.key = unit_length(g, r.key);
   Shape by_head = SHAPE(ir_dim(g, r.value, 0), ir_dim(g, r.value, 1), sym_int(g, 1));
   if (is_delta(rule)) {
     r.beta = has_input(l, 5) ? ir_reshape(g, ir_widen(g, input(l, 5)), by_head)
@@ -287,21 +223,17 @@ static void lower_gated_delta_net(Lowering *l) {
     r.decay =
         activate_decay(l, ir_reshape(g, ir_widen(g, input(l, 4)), by_head), gate, lower_bound);
   }
-  if (has_input(l, 6))
-    r.state = ir_move_axis(g, require_rank(g, input(l, 6), 4, "initial_state"), 2, 3);
+  if (has_input(l, 6)) r.state = require_rank(g, input(l, 6), 4, "initial_state");
   Sym *batch = tokens.rank == 2 ? tokens.dim[0] : r.state ? ir_dim(g, r.state, 0) : sym_int(g, 1);
   Node *results[DELTA_RESULTS];
   Ragged ragged = {0};
   if (has_input(l, 3) || has_output(l, 2)) ragged = find_sequences(l, by_head.dim[0], batch);
-  if (has_input(l, 3)) {
-    recur_raggedly(l, r, &ragged, results);
-  } else {
-    recur_evenly(g, r, batch, results);
-  }
-  shape_extend(g, &tokens, &results[DELTA_OUTPUT]->shape, 1, 3);
+  if (has_input(l, 3)) r.bounds = rising_bounds(g, &ragged, by_head.dim[0]);
+  recur_in_batch(g, r, r.bounds ? sym_int(g, 1) : batch, results);
+  shape_extend(g, &tokens, &results[DELTA_OUTPUT]->shape, 2, 4);
   output_as_declared(l, 0, ir_reshape(g, results[DELTA_OUTPUT], tokens));
-  output_as_declared(l, 1, ir_move_axis(g, results[DELTA_STATE], 2, 3));
-  if (has_output(l, 2)) output(l, 2, capture(l, r, results[DELTA_UPDATES], &ragged, capacity));
+  output_as_declared(l, 1, results[DELTA_STATE]);
+  if (has_output(l, 2)) output(l, 2, capture(l, r, results[DELTA_UPDATES], &ragged));
 }
 
 static void lower_linear_attention_gate(Lowering *l) {
