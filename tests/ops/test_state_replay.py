@@ -125,7 +125,7 @@ def test_taps_that_vary_by_token_round_at_each_step(random):
     shapes = {"x": (33, 6), "state": (3, 6, 1), "deltas": (33, 4, 2), "mask": (33, 1), "w": (6, 1, 2)}
     feed = {name: normal(random, *shape, dtype=F16) for name, shape in shapes.items()}
     weight, feed["bounds"] = feed.pop("w"), np.array([0, 20, 20, 33], I32)
-    inputs = "x w bounds _ state _ deltas mask"
+    inputs, attributes = "x w bounds _ state _ deltas mask", {"group_size": 3, "delta_offset": 1}
     nodes = [
         node("VarlenCausalConvWithState", inputs, "y new", domain=MICROSOFT, group_size=3, delta_offset=1)
     ]
