@@ -1,5 +1,6 @@
 #include "cuda/modules.h"
 
+#include <inttypes.h>
 #include <nvrtc.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -156,14 +157,26 @@ static Module *unlink_equal(const Module *wanted) {
   return NULL;
 }
 
+static uint64_t digest_of_includes(const char *source) {
+  static const char directive[] = "#include \"";
+  uint64_t digest = 0;
+  while ((source = strstr(source, directive))) {
+    source += strlen(directive);
+    for (int i = 0; i < kernel_file_count; i++)
+      if (!strncmp(source, kernel_file_names[i], strlen(kernel_file_names[i])))
+        digest = hash_bytes(digest, kernel_file_digests[i], strlen(kernel_file_digests[i]));
+  }
+  return digest;
+}
+
 Status module_acquire(const Gpu *gpu, const char *name, const char *source, int shared_bytes,
                       Module **out_module) {
   Module *wanted = malloc(sizeof *wanted);
   if (!wanted) return out_of_memory();
   *wanted = (Module){
       .gpu = gpu, .name = name, .shared_bytes = shared_bytes, .loading = PTHREAD_MUTEX_INITIALIZER};
-  int size = asprintf(&wanted->source, "// %s sm_%d %d %s\n%s", name, gpu->architecture,
-                      shared_bytes, kernel_files_digest, source);
+  int size = asprintf(&wanted->source, "// %s sm_%d %d %016" PRIx64 "\n%s", name, gpu->architecture,
+                      shared_bytes, digest_of_includes(source), source);
   if (size < 0) {
     free(wanted);
     return out_of_memory();

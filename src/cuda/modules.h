@@ -5,8 +5,9 @@
 #include "cuda/driver.h"
 
 // The files of kernels/, which the build embeds. A source may include any of them.
-extern const char *const kernel_file_names[], *const kernel_file_texts[],
-                                                  *const kernel_files_digest;
+extern const char *const kernel_file_names[];
+extern const char *const kernel_file_texts[];
+extern const char *const kernel_file_digests[];  // each also covers what its file includes
 extern const int kernel_file_count;
 
 typedef struct Module Module;
