@@ -1,7 +1,9 @@
-// A stand-in for libcuda.so.1 whose kernels do nothing. With it, a machine without a GPU plans
-// steps and compiles every kernel. stand_in.py makes each function that is not here succeed.
+// A stand-in for libcuda.so.1 whose kernels do nothing, but for the probe. With it, a machine
+// without a GPU plans steps and compiles every kernel. stand_in.py makes each function that is not
+// here succeed.
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
 
@@ -49,5 +51,19 @@ int cuMemFreeAsync(void *memory) { return release(memory); }
 int cuMemFreeHost(void *memory) { return release(memory); }
 int cuDevicePrimaryCtxRetain(void **out) { return handle(out); }
 int cuMemPoolCreate(void **out) { return handle(out); }
-int cuModuleGetFunction(void **out) { return handle(out); }
 int cuGraphInstantiateWithFlags(void **out) { return handle(out); }
+
+static int probe;
+
+int cuModuleGetFunction(void **out, void *module, const char *name) {
+  (void)module;
+  *out = strcmp(name, "probe") ? (void *)out : &probe;
+  return 0;
+}
+
+int cuLaunchKernelEx(void *config, void *function, int ***arguments) {
+  (void)config;
+  if (function != &probe) return 0;
+  **arguments[0] *= setting("STAND_IN_PROBE_FACTOR", 3);
+  return setting("STAND_IN_PROBE_RESULT", 0);
+}

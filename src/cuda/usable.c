@@ -1,11 +1,14 @@
 #include "cuda/usable.h"
 
 #include <glob.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/library.h"
 #include "cuda/modules.h"
+#include "cuda/probe.h"
 #include "mlx/bridge.h"
 
 #define INSTALL_EXTRA "pip install 'onnxruntime-ep-mlx-c[cuda13]'"
@@ -35,11 +38,31 @@ static Status check_nvrtc(void) {
   return status;
 }
 
+static Status check_process(void) {
+  static _Atomic(pid_t) first;
+  if (!first) first = getpid();
+  if (first == getpid()) return OK;
+  return fail(STATUS_PLATFORM, "CUDA does not survive a fork: start worker processes with 'spawn'");
+}
+
 Status cuda_usable_gpus(Gpu **out_gpus, int *out_count) {
   TRY(cuda_gpus(out_gpus, out_count));
-  Status status = check_mlx();
+  Status status = check_process();
+  if (!status) status = check_mlx();
   if (!status) status = check_nvrtc();
   if (status) *out_count = 0;
+  return status;
+}
+
+Status cuda_check_gpu(const Gpu *gpu) {
+  Status cause = cuda_probe(gpu);
+  if (!cause) return OK;
+  const char *mend = cause->code == STATUS_INTERNAL  // the kernel does not compile
+                         ? "Run: pip install --force-reinstall 'nvidia-cuda-nvrtc==13.0.*'"
+                         : "To see its state and who holds its memory, run: nvidia-smi";
+  Status status = fail(STATUS_PLATFORM, "a test kernel fails on %s (%.600s). %s", gpu->name,
+                       cause->message, mend);
+  status_free(cause);
   return status;
 }
 

@@ -7,5 +7,8 @@
 // command that mends it.
 MUST_USE Status cuda_usable_gpus(Gpu **out_gpus, int *out_count);
 
+// Runs a kernel on one of those, once. An error is as above.
+MUST_USE Status cuda_check_gpu(const Gpu *gpu);
+
 // Whether there is an NVIDIA GPU at all, usable or not.
 bool cuda_gpu_is_present(void);

@@ -30,7 +30,9 @@ typedef struct GpuKind {
   uint32_t vendor_id;
   // The GPUs on which everything that we need is at hand. An error says what is missing.
   Status (*usable)(Gpu **out_gpus, int *out_count);
-  bool (*is_present)(void);  // usable or not
+  bool (*is_present)(void);         // usable or not
+  Status (*probe)(const Gpu *gpu);  // optional: runs something on one of those
+  bool (*utilization)(const Gpu *gpu, int *out_percent);  // optional
   Status (*backend_create)(Gpu *gpu, const Options *options, Logger logger, Backend **out_backend);
   const GpuMemory *memory;  // or NULL
 } GpuKind;

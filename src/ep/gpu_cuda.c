@@ -3,6 +3,7 @@
 #include "cuda/pinned.h"
 #include "cuda/tensors.h"
 #include "cuda/usable.h"
+#include "cuda/utilization.h"
 #include "ep/gpu.h"
 
 static const GpuMemory memory = {.result_allocate = pinned_allocate,
@@ -18,5 +19,7 @@ const GpuKind gpu_kind = {.name = "cuda",
                           .vendor_id = 0x10DE,
                           .usable = cuda_usable_gpus,
                           .is_present = cuda_gpu_is_present,
+                          .probe = cuda_check_gpu,
+                          .utilization = cuda_utilization,
                           .backend_create = cuda_backend_create,
                           .memory = &memory};

@@ -10,8 +10,11 @@ Selection select_device(const Options *options) {
   Gpu *gpus;
   int count;
   Status trouble = gpu_kind.usable(&gpus, &count);
-  for (int i = 0; i < count; i++)
-    if (gpus[i].index == options->device_id) return (Selection){&gpus[i], OK, true};
+  for (int i = 0; i < count; i++) {
+    if (gpus[i].index != options->device_id) continue;
+    if (gpu_kind.probe) trouble = gpu_kind.probe(&gpus[i]);
+    return (Selection){trouble ? NULL : &gpus[i], trouble, true};
+  }
   if (!trouble)
     trouble = fail(STATUS_INVALID, "device_id is %" PRId64 ", which is none of the %d usable GPUs",
                    options->device_id, count);

@@ -1,5 +1,6 @@
 // The bridge's table for groups of processes.
 #include <cstring>
+#include <iostream>
 
 #include "distributed/engines.h"
 #include "mlx/bridge.hpp"
@@ -9,6 +10,10 @@ namespace dist = mx::distributed;
 struct MlxGroup {
   dist::Group value;
 };
+
+// Our copy of MLX's CPU build writes here in place of std::cerr.
+__attribute__((visibility("default")))
+std::ostream ort_mlx_log(std::getenv("MLX_RING_VERBOSE") ? std::cerr.rdbuf() : nullptr);
 
 namespace {
 

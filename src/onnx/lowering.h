@@ -56,6 +56,9 @@ typedef struct HostCall {
   HostFunction *function;
   const void *settings;  // in the graph's arena
   int inputs, outputs;
+  // Optional: sets the type and sizes of each output. `function` then finds its inputs wherever
+  // they are, and its outputs ready in the back end's memory.
+  HostFunction *measure;
 } HostCall;
 
 enum { MAX_SAVED = 24 };

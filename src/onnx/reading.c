@@ -40,7 +40,7 @@ Node *read_node(Lowering *l, Node *x) {
 }
 
 void run_on_host(Lowering *l, HostCall call, Node **inputs, Node **out_outputs) {
-  for (int i = 0; i < call.inputs; i++) save(l, inputs[i], true);
+  for (int i = 0; i < call.inputs; i++) save(l, inputs[i], !call.measure);
   assert(l->saved_count + call.outputs <= MAX_SAVED);
   if (l->saved_count + call.outputs > l->restored_count) {
     l->host_call = call;

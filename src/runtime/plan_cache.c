@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/stop.h"
+
 // The share of `cache_limit_bytes` that one program's plans may take, and the least they get.
 enum { PLAN_SHARE = 4, LEAST_PLAN_BYTES = 16 << 20 };
 
@@ -93,6 +95,7 @@ static Status create(PlanCache *cache, Point point, const Slot *slots, const Dev
 
 Status plan_cache_acquire(PlanCache *cache, Point point, const Slot *slots, const Device *device,
                           Bindings *bindings, Plan **out_plan) {
+  TRY(stop_check());
   TRY(find(cache, point, slots, bindings, out_plan));
   if (*out_plan) return OK;
   pthread_mutex_lock(&cache->compiling);
