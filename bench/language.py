@@ -7,8 +7,8 @@ T tokens, and the others one each, at contexts of up to C. Models have two layer
 dense ones are as wide as Llama-3.1-8B, and the mixtures as Qwen3-30B-A3B, with half of its experts.
 
 All tensors are on the device. `cuda-graph` is the CUDA provider with a CUDA graph for each case. `memory` is
-what our session and its caches take of the GPU, over the bytes of weights and caches, so nothing else may run
-there; it includes the activations of the model's earlier cases. `error` is our relative distance from the first
+what our session and its caches take of the GPU, over the bytes of weights and caches, so nothing else may
+run there; it includes the activations of the earlier cases. `error` is our relative distance from the first
 runner. It needs onnxruntime-gpu.
 """
 

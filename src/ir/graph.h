@@ -121,6 +121,12 @@ typedef union Attrs {
     int64_t bits, block, has_zeros, has_bias;
   } packed_linear;
   struct {
+    Sym *groups;
+  } group;
+  struct {
+    int64_t bits, block, has_zeros, has_bias, sorted;
+  } expert_linear;
+  struct {
     int64_t bits, axis, block;
   } dequantize;
 } Attrs;

@@ -1,20 +1,20 @@
-// MoE and QMoE. Each pair of a token and a chosen expert is sorted into that expert's tiles, and a
-// loop takes one tile at a time. So only the chosen experts are read, and they stay quantized.
-#include <float.h>
+// MoE and QMoE. Each pair of a token and a chosen expert is one row of the experts' products. So
+// only the chosen experts are read, and they stay quantized.
 #include <inttypes.h>
 #include <math.h>
 
-#include "ir/packed.h"
+#include "ir/experts.h"
+#include "ir/ragged.h"
 #include "onnx/activations.h"
 #include "onnx/attending.h"
 #include "onnx/quantization.h"
-#include "onnx/ragged.h"
 #include "onnx/registry.h"
 #include "onnx/storage_types.h"
 
 enum { UP, DOWN, LINEAR, PROJECTIONS };  // fc1, fc2 and fc3
 enum { FIRST_ZEROS = 11, MIXING = 14, FIRST_GLOBAL_SCALE, QUANTIZED_INPUTS = 17 };
-enum { MOST_ROUNDS = 16 };  // so many experts are chosen one by one, which needs no sort
+// With this many experts for each row, few rows share one, and sorting them does not pay.
+enum { SPARSE_EXPERTS = 4 };
 
 typedef enum { RELU, GELU, SILU, IDENTITY, SQUARED_RELU, SWIGLU, GEGLU } Kind;
 typedef enum { APART, INTERLEAVED, HALVES } Fusion;
@@ -28,7 +28,7 @@ typedef struct {
   int64_t chosen, block, bits[PROJECTIONS];
   double alpha, beta, limit;
   bool limits_activated, normalizes, packed_by_depth;
-  Node *rows, *experts;  // [tiles, width, hidden] and [tiles]
+  Routing routing;
 } Mixture;
 
 static int weight_input(const Mixture *m, int projection) {
@@ -88,9 +88,9 @@ static Mixture mixture_attributes(Lowering *l) {
   return m;
 }
 
-// ---- One expert
+// ---- Projections
 
-// The part of input `index` that belongs to `expert`; NULL if the input is left out.
+// Input `index`, or with `expert` its part of it; NULL if the input is left out.
 static Node *of_expert(const Mixture *m, int index, Node *expert) {
   Graph *g = m->l->g;
   Node *x = optional_input(m->l, index);
@@ -98,7 +98,7 @@ static Node *of_expert(const Mixture *m, int index, Node *expert) {
   if (!guard_equal(g, ir_dim(g, x, 0), ir_dim(g, input(m->l, 1), -1)))
     ir_fail(g, "input %d has shape %s, which lacks a part for each expert", index,
             shape_text(g, &x->shape));
-  return storage_decode(g, ir_gather(g, x, expert, 0), input_type(m->l, index));
+  return storage_decode(g, expert ? ir_gather(g, x, expert, 0) : x, input_type(m->l, index));
 }
 
 static Node *required(const Mixture *m, int index, Node *expert) {
@@ -106,25 +106,22 @@ static Node *required(const Mixture *m, int index, Node *expert) {
   return of_expert(m, index, expert);
 }
 
-static Node *integer_projection(const Mixture *m, int projection, Node *expert, Node *x,
-                                Node *bias) {
+static Node *bias_of(const Mixture *m, int projection, Node *expert) {
+  return of_expert(m, weight_input(m, projection + 1) - 1, expert);
+}
+
+static PackedWeight integer_weight(const Mixture *m, int projection, Sym *depth) {
   Graph *g = m->l->g;
   int first = weight_input(m, projection), bits = (int)m->bits[projection];
-  int64_t depth = guard_value(g, ir_dim(g, x, 1));
-  PackedWeight w = {bits, m->block, required(m, first, expert), required(m, first + 1, expert),
-                    of_expert(m, FIRST_ZEROS + projection, expert)};
-  if (!guard_is(g, sym_times(g, ir_dim(g, w.bytes, 1), 8 / bits), depth))
-    ir_fail(g, "an expert's weight has shape %s, which is not %" PRId64 " fields of %d bits a row",
-            shape_text(g, &w.bytes->shape), depth, bits);
-  if (ir_rank(w.scales) == 1 || guard_is(g, ir_dim(g, w.scales, 1), 1)) {
-    w.block = (int64_t)align_up(depth, BLOCK_UNIT);
-    if (w.zeros && ir_rank(w.zeros) == 1)
-      w.zeros = ir_unpack(g, w.zeros, bits, U8, ir_dim(g, w.bytes, 0));
+  PackedWeight w = {bits, m->block, required(m, first, NULL), required(m, first + 1, NULL),
+                    of_expert(m, FIRST_ZEROS + projection, NULL)};
+  if (ir_rank(w.scales) == 2 || guard_is(g, ir_dim(g, w.scales, 2), 1)) {
+    w.block = (int64_t)align_up(guard_value(g, depth), BLOCK_UNIT);
+    if (w.zeros && ir_rank(w.zeros) == 2)
+      w.zeros = ir_unpack(g, w.zeros, bits, U8, ir_dim(g, w.bytes, 1));
   }
   if (w.block < 1) ir_fail(g, "it has scales for blocks, but no block_size");
-  int64_t padding = (ceil_div(depth, w.block) * w.block - depth) * bits / 8;
-  w.bytes = ir_pad(g, w.bytes, 1, sym_int(g, 0), sym_int(g, padding), NULL);
-  return ir_packed_linear(g, x, w, bias);
+  return w;
 }
 
 // [out, in] in float32. Float4 is stored as [in, out / 2], or has that shape and is [out, in / 2].
@@ -148,15 +145,26 @@ static Node *float_weight(const Mixture *m, int projection, Node *expert) {
   return ir_mul(g, w, required(m, FIRST_GLOBAL_SCALE + (projection == DOWN), expert));
 }
 
-static Node *project(const Mixture *m, int projection, Node *expert, Node *x) {
+typedef struct {
+  const Mixture *m;
+  int projection;
+} Projection;
+
+static Node *project_by_floats(Graph *g, const void *context, Node *x, Node *expert) {
+  const Projection *p = context;
+  return ir_linear(g, x, ir_cast(g, float_weight(p->m, p->projection, expert), x->dtype),
+                   bias_of(p->m, p->projection, expert));
+}
+
+static Node *project(const Mixture *m, int projection, Node *x) {
   Graph *g = m->l->g;
   int first = weight_input(m, projection);
   require_rank(g, input(m->l, first), 3, "the experts' weight");
-  Node *bias = of_expert(m, weight_input(m, projection + 1) - 1, expert);
-  if (m->format == FORMAT_INT) return integer_projection(m, projection, expert, x, bias);
-  Node *weight =
-      m->format == FORMAT_PLAIN ? required(m, first, expert) : float_weight(m, projection, expert);
-  return ir_linear(g, x, ir_cast(g, weight, x->dtype), bias);
+  if (m->format != FORMAT_INT && m->format != FORMAT_PLAIN)
+    return ir_by_expert(g, x, m->routing, project_by_floats, &(Projection){m, projection});
+  PackedWeight weight = m->format == FORMAT_INT ? integer_weight(m, projection, ir_dim(g, x, 1))
+                                                : (PackedWeight){.bytes = required(m, first, NULL)};
+  return ir_expert_linear(g, (ExpertLinear){x, m->routing, weight, bias_of(m, projection, NULL)});
 }
 
 // `linear` is the other factor of a gated unit, or NULL.
@@ -175,10 +183,9 @@ static Node *activate(const Mixture *m, Node *x, Node *linear) {
   return linear ? ir_mul(g, x, linear) : x;
 }
 
-static void take_tile(Graph *g, void *context, Node *index, Node **values) {
-  const Mixture *m = context;
-  Node *x = ir_gather(g, m->rows, index, 0), *expert = ir_gather(g, m->experts, index, 0);
-  Node *up = ir_widen(g, project(m, UP, expert, x)), *linear = NULL;
+static Node *feed_forward(const Mixture *m, Node *x) {
+  Graph *g = m->l->g;
+  Node *up = ir_widen(g, project(m, UP, x)), *linear = NULL;
   if (m->fusion) {
     int side = m->fusion == INTERLEAVED ? 2 : 1;
     Sym *half = sym_div(g, ir_dim(g, up, 1), sym_int(g, 2));
@@ -188,30 +195,18 @@ static void take_tile(Graph *g, void *context, Node *index, Node **values) {
     linear = ir_flatten(g, ir_part(g, up, side, 1, 1), 1, 3);
     up = ir_flatten(g, ir_part(g, up, side, 0, 1), 1, 3);
   } else if (has_input(m->l, weight_input(m, LINEAR))) {
-    linear = ir_widen(g, project(m, LINEAR, expert, x));
+    linear = ir_widen(g, project(m, LINEAR, x));
   }
-  values[0] = project(m, DOWN, expert, ir_cast(g, activate(m, up, linear), x->dtype));
+  return project(m, DOWN, ir_cast(g, activate(m, up, linear), x->dtype));
 }
 
 // ---- Routing
 
-// [tokens, chosen]: the experts with the highest logits, of equal ones the first.
-static Node *choose(Graph *g, Node *logits, int64_t chosen) {
-  if (chosen > MOST_ROUNDS)
-    return ir_part(g, ir_argsort(g, ir_unary(g, OP_NEG, logits), 1), 1, 0, chosen);
-  Node *choices[MOST_ROUNDS], *each = ir_iota(g, I64, ir_dim(g, logits, 1));
-  logits = ir_with(g, OP_MAX, logits, -FLT_MAX);
-  for (int i = 0; i < chosen; i++) {
-    choices[i] = ir_argmax(g, logits, 1, false);
-    logits =
-        ir_select(g, ir_binary(g, OP_EQ, each, choices[i]), ir_float(g, F32, -INFINITY), logits);
-  }
-  return ir_concat(g, choices, (int)chosen, 1);
-}
-
 // The shares [tokens, chosen] of the experts at `choices`, in float32.
 static Node *shares(const Mixture *m, Node *logits, Node *choices) {
   Graph *g = m->l->g;
+  if (m->normalizes && !has_input(m->l, MIXING))
+    return ir_softmax(g, rows_of_entries(g, logits, choices), 1);
   Node *all = has_input(m->l, MIXING)
                   ? ir_reshape(g, ir_widen(g, input(m->l, MIXING)), logits->shape)
                   : ir_softmax(g, logits, 1);
@@ -221,37 +216,25 @@ static Node *shares(const Mixture *m, Node *logits, Node *choices) {
   return ir_div(g, taken, ir_select(g, ir_with(g, OP_EQ, sum, 0), ir_float(g, F32, 1), sum));
 }
 
-// Sets the tiles for `choices` [pairs], and gives the place of each pair among their rows.
-static Node *fill_tiles(Mixture *m, Node *x, Node *choices, Sym *experts) {
+// [pairs, hidden]: what the experts at `choices` [pairs] make of their tokens.
+static Node *consult(Mixture *m, Node *x, Node *choices, Sym *experts) {
   Graph *g = m->l->g;
-  Sym *pairs = ir_dim(g, choices, 0);
-  Node *places = ir_iota(g, I64, pairs), *sources = ir_unsqueeze(g, places, 1);
-  m->experts = choices;
-  if (guard_less(g, experts, pairs)) {
-    // A counting sort.
-    Node *limits = ir_iota_along(g, I64, sym_plus(g, experts, 1), 0, 2);
-    Node *is_before = ir_cast(g, ir_binary(g, OP_LT, choices, limits), I32);
-    Node *bounds = ir_flatten(g, ir_reduce(g, OP_ADD, is_before, axis_bit(1)), 0, 2);
-    Node *is_own = ir_cast(g, ir_binary(g, OP_EQ, choices, limits), I32);
-    Node *earlier = ir_flatten(g, ir_cumulate(g, OP_ADD, is_own, 1, false, true), 0, 2);
-    earlier =
-        ir_gather(g, earlier, ir_add(g, ir_mul(g, choices, ir_sym(g, I64, pairs)), places), 0);
-    Node *sorted = ir_cast(g, ir_add(g, ir_gather(g, bounds, choices, 0), earlier), I64);
-    Ragged by_expert = ragged_of_bounds(g, bounds, pairs);
-    Tiles tiles = ragged_tiles(g, &by_expert);
-    m->experts = tiles.sequence;
-    sources = ir_gather(g, ir_scatter(g, SCATTER_REPLACE, places, sorted, places), tiles.token, 0);
-    places = ir_gather(g, tiles.place, sorted, 0);
-  }
-  m->rows = ir_gather(g, x, ir_div(g, sources, ir_int(g, I64, m->chosen)), 0);
-  return places;
+  m->routing = (Routing){choices};
+  if (guard_is(g, ir_dim(g, x, 0), 1) ||
+      !guard_less(g, experts, sym_times(g, ir_dim(g, choices, 0), SPARSE_EXPERTS)))
+    return feed_forward(m, x);
+  Node *sorted[GROUP_RESULTS];
+  ir_group(g, choices, experts, sorted);
+  m->routing = (Routing){sorted[GROUP_KEYS], sorted[GROUP_BOUNDS]};
+  x = ir_gather(g, x, ir_div(g, sorted[GROUP_SOURCES], ir_int(g, I32, m->chosen)), 0);
+  return ir_gather(g, feed_forward(m, x), sorted[GROUP_PLACES], 0);
 }
 
 static void lower_mixture(Lowering *l) {
   Mixture m = mixture_attributes(l);
   claim(l);
   Graph *g = l->g;
-  Node *given = input(l, 0), *results[1];
+  Node *given = input(l, 0);
   Sym *hidden = ir_dim(g, given, -1), *experts = ir_dim(g, input(l, 1), -1);
   if (m.chosen < 1 || guard_less(g, experts, sym_int(g, m.chosen)))
     ir_fail(g, "it chooses %" PRId64 " of %" PRId64 " experts", m.chosen, experts->value);
@@ -261,12 +244,11 @@ static void lower_mixture(Lowering *l) {
   }
   Node *x = ir_flatten(g, given, 0, ir_rank(given) - 1);
   Node *logits = ir_reshape(g, ir_widen(g, input(l, 1)), SHAPE(ir_dim(g, x, 0), experts));
-  Node *choices = choose(g, logits, m.chosen);
-  Node *places = fill_tiles(&m, x, ir_flatten(g, choices, 0, 2), experts);
-  ir_loop(g, ir_dim(g, m.experts, 0), results, 0, 1, take_tile, &m);
-  Node *y = ir_gather(g, ir_flatten(g, results[0], 0, 2), places, 0);
+  Node *choices = ir_top(g, logits, m.chosen);
+  Node *y = consult(&m, x, ir_flatten(g, choices, 0, 2), experts);
   y = ir_reshape(g, ir_widen(g, y), SHAPE(ir_dim(g, x, 0), sym_int(g, m.chosen), hidden));
-  y = ir_reduce(g, OP_ADD, ir_mul(g, y, ir_unsqueeze(g, shares(&m, logits, choices), 2)),
+  y = ir_reduce(g, OP_ADD,
+                ir_mul(g, y, ir_unsqueeze(g, shares(&m, logits, ir_cast(g, choices, I64)), 2)),
                 axis_bit(1));
   output(l, 0, ir_reshape(g, ir_cast(g, y, given->dtype), given->shape));
 }
