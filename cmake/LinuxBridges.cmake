@@ -8,17 +8,21 @@ locate_in_wheel(OPENBLAS scipy-openblas32 scipy_openblas32)
 get_filename_component(PYTHON_BIN "${Python_EXECUTABLE}" DIRECTORY)
 find_program(PATCHELF patchelf HINTS "${PYTHON_BIN}" REQUIRED NO_CACHE)
 
+# Further arguments go to patchelf.
 function(private_copy variable source name)
   set(copy "${CMAKE_BINARY_DIR}/private/${name}")
   add_custom_command(
     OUTPUT "${copy}" DEPENDS "${source}"
     COMMAND "${CMAKE_COMMAND}" -E copy "${source}" "${copy}"
-    COMMAND "${PATCHELF}" --set-soname ${name} "${copy}")
+    COMMAND "${PATCHELF}" --set-soname ${name} ${ARGN} "${copy}")
   install(FILES "${copy}" DESTINATION ${PACKAGE}/cpu/mlx/lib)
   set(${variable} "${copy}" PARENT_SCOPE)
 endfunction()
 
-private_copy(PRIVATE_MLX "${MLX}/lib/libmlx.so" libmlx_ortep.so)
+# MLX's ring writes to std::cerr when a peer is lost. Our copy gets a stream of the bridge's instead.
+file(CONFIGURE OUTPUT renamed_symbols CONTENT "_ZSt4cerr ort_mlx_log\n")
+private_copy(PRIVATE_MLX "${MLX}/lib/libmlx.so" libmlx_ortep.so --clear-symbol-version _ZSt4cerr
+             --rename-dynamic-symbols "${CMAKE_BINARY_DIR}/renamed_symbols")
 private_copy(PRIVATE_BLAS "${OPENBLAS}/lib/libscipy_openblas.so" libopenblas_ortep.so)
 add_custom_target(private_libraries DEPENDS "${PRIVATE_MLX}" "${PRIVATE_BLAS}")
 install(DIRECTORY "${MLX}/../mlx_cpu.libs" DESTINATION ${PACKAGE}/cpu)

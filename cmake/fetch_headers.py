@@ -42,6 +42,12 @@ PACKAGES = [
         "9e4415b5ff5a2c58ec2b1a02eefcc743187c94ce48b00743c68092efe8c0f86e",
     ),
     (
+        "cuda-nvtx-dev ==13.0.85 ha770c72_0",
+        CUDA,
+        "*.h",
+        "06b323ff21439a57602917451fb53d406976de25334fe323b28871c1fa3d5e8b",
+    ),
+    (
         "fmt ==12.1.0 hff5e90c_0",
         "include",
         "*.h",

@@ -51,11 +51,11 @@ def test_the_disk_cache_survives_damage_and_trusts_no_one_else(driver):
         code += "print(harness.mlx_ep.counters()['kernels_compiled'])"
         return int(driver.run(code).split()[-1])
 
-    assert [compiled(), compiled()] == [2, 0]
+    assert [compiled(), compiled()] == [3, 0]  # the probe, the transfer and the model's
     folder = driver.folder / "cache/kernels"
-    flipped, cut = folder.iterdir()
+    flipped, cut, _ = folder.iterdir()
     flipped.write_bytes(flipped.read_bytes()[:-9] + b"damaged!!")
     cut.write_bytes(cut.read_bytes()[:100])
     assert [compiled(), compiled()] == [2, 0]
     folder.chmod(0o777)
-    assert compiled() == 2
+    assert compiled() == 3

@@ -1,6 +1,7 @@
 // OP_LOOP as a step: the body is a schedule of its own, launched once for each trip.
 #include <stdlib.h>
 
+#include "base/stop.h"
 #include "cuda/launch.h"
 #include "cuda/scheduler.h"
 
@@ -53,6 +54,7 @@ static Status launch_trips(Launch *launch, const Loop *loop, const uint64_t *wor
   const uint64_t *places = words + WORD_OPERANDS + loop->operands;
   for (int i = 0; i < loop->operands; i++) args[1 + i] = device_pointer(words[WORD_OPERANDS + i]);
   for (uint64_t trip = 0, trips = words[WORD_TRIPS]; trip < trips; trip++) {
+    TRY(stop_check());
     args[0] = device_pointer(words[WORD_INDICES] + 2 * sizeof(int64_t) * trip);
     for (size_t i = 0; i < (size_t)loop->results; i++)
       results[i] =
