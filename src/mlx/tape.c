@@ -2,6 +2,7 @@
 // therefore all that an evaluation must compute and keep, whenever one comes.
 #include "mlx/tape.h"
 
+#include "base/stop.h"
 #include "mlx/player.h"
 
 enum {
@@ -136,6 +137,7 @@ static void play_loop(Player *p, const Node *loop, Deck *body, MlxArray *const *
   int64_t trips = sym_eval(loop->attrs.loop.trips, p->run->bindings);
   for (int i = 0; i < carried; i++) player_set(p, &results[i], operands[i]);
   for (int64_t trip = 0; trip < trips; trip++) {
+    arena_check(&p->arena, stop_check());
     player_set(p, &body->values[tape->args[0]], player_number(p, I64, trip));
     for (int i = 0; i < loop->count; i++)
       player_set(p, &body->values[tape->args[1 + i]], i < carried ? results[i] : operands[i]);

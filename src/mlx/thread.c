@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/library.h"
+#include "base/stop.h"
 
 #ifdef __APPLE__
 #define HOST_BRIDGE "libmlx_bridge_metal.dylib"
@@ -24,6 +25,7 @@ typedef struct {
   Status (*job)(const MlxBridge *mlx, void *context);
   void *context;
   Status status;
+  const bool *stop_flag;
 } Request;
 
 static _Atomic(const MlxBridge *) loaded[MLX_BUILD_COUNT], started[MLX_BUILD_COUNT];
@@ -49,7 +51,10 @@ Status mlx_load(MlxBuild build, const MlxBridge **out_bridge) {
   static const char *const files[] = {HOST_BRIDGE, "libmlx_bridge_cuda.so"};
   if ((*out_bridge = atomic_load(&loaded[build]))) return OK;
   void *library;
-  TRY(library_open_beside(files[build], &library));
+  TRY(annotate(
+      library_open_beside(files[build], &library),
+      "MLX does not load (pip install --force-reinstall 'onnxruntime-ep-mlx-c%s' mends it)",
+      build == MLX_BUILD_CUDA ? "[cuda13]" : ""));
   const MlxBridge *bridge = NULL;
   TRY(library_bind(library, (const char *[]){MLX_BRIDGE_SYMBOL}, 1, (void *)&bridge));
   TRY(mlx_status(bridge->verify()));
@@ -64,6 +69,7 @@ static Status serve(const Request *request) {
   TRY(mlx_load(request->build, &mlx));
   if (!started[request->build]) TRY(mlx_status(mlx->start(request->cache_limit)));
   started[request->build] = mlx;
+  stop_flag = request->stop_flag;
   return request->job(mlx, request->context);
 }
 
@@ -99,7 +105,7 @@ Status mlx_run(MlxBuild build, size_t cache_limit,
   if (worker.process && worker.process != getpid())
     return fail(STATUS_PLATFORM,
                 "MLX does not survive a fork: start worker processes with 'spawn'");
-  Request request = {build, cache_limit, job, context, OK};
+  Request request = {build, cache_limit, job, context, OK, stop_flag};
   pthread_mutex_lock(&worker.turn);
   if (!worker.process) request.status = start_thread();
   if (!request.status) {
