@@ -1,6 +1,7 @@
 // Runs the steps of a schedule in order. A place holds a view, and with it a reference to a block.
 #include <string.h>
 
+#include "base/stop.h"
 #include "cpu/steps.h"
 
 // The frames of a session may together keep as much as its cache limit.
@@ -30,17 +31,28 @@ View run_temporary(Run *run, DType dtype, const Layout *shape) {
   return (View){block->data, dtype, block, layout_dense(shape->rank, shape->dims)};
 }
 
+// Where a result of the step is wanted, or NULL.
+static char *destination_of(const Run *run, int result) {
+  int wanted = run->step->wanted[result];
+  return run->results && wanted ? run->results[wanted - 1].data : NULL;
+}
+
+View run_one_result(Run *run, int result, DType dtype, const Layout *shape) {
+  char *data = destination_of(run, result);
+  return data ? (View){data, dtype, NULL, layout_dense(shape->rank, shape->dims)}
+              : run_temporary(run, dtype, shape);
+}
+
 View run_result(Run *run) {
-  const Node *node = run->step->node;
-  Layout shape = run_shape(run, node);
-  return run->destination ? (View){run->destination, node->dtype, NULL, shape}
-                          : run_temporary(run, node->dtype, &shape);
+  Layout shape = run_shape(run, run->step->node);
+  return run_one_result(run, 0, run->step->node->dtype, &shape);
 }
 
 bool run_may_overwrite(const Run *run, const View *const *in, int operand) {
   const View *view = in[operand];
+  const char *destination = destination_of(run, 0);
   if (!view->block || view->block->references > 1 || !layout_is_dense(&view->layout) ||
-      (run->destination && run->destination != view->data))
+      (destination && destination != view->data))
     return false;
   for (int i = 0; i < run->step->operands.count; i++)
     if (i != operand && in[i] == view) return false;
@@ -122,6 +134,7 @@ static void play_loop(Run *run, const Step *step, Deck *outer, Deck *deck) {
     set(&outer->places[step->out[i]], stack);  // an OP_PICK gives it its shape
   }
   for (int64_t trip = 0; trip < trips; trip++) {
+    require(run, stop_check());
     View index = run_temporary(run, I64, &(Layout){0});
     memcpy(index.data, &trip, sizeof trip);
     deck->places[body->args[0]] = index;
@@ -149,11 +162,15 @@ static void play(Run *run, Deck *deck) {
   for (int n = 0; n < schedule->steps.count; n++) {
     const Step *step = run->step = &schedule->steps.items[n];
     for (int i = 0; i < step->operands.count; i++) deck->operands[i] = &deck->places[step->in[i]];
-    run->destination = deck->results && step->result >= 0 ? deck->results[step->result].data : NULL;
+    run->results = deck->results;
     if (step->body) {
       if (!deck->bodies) deck->bodies = NEW(&run->arena, Deck *, schedule->steps.count);
       if (!deck->bodies[n]) deck->bodies[n] = deck_create(run, step->body);
       play_loop(run, step, deck, deck->bodies[n]);
+    } else if (step->several) {
+      View results[MOST_RESULTS] = {0};
+      step->several(run, step->node, deck->operands, results);
+      for (int i = 0; i < step->results; i++) set(&deck->places[step->out[i]], results[i]);
     } else {
       View *place = &deck->places[*step->out];
       *place = step->function(run, step->node, deck->operands);

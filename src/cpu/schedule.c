@@ -1,11 +1,17 @@
 // Chooses the step of each node, and the places that hold their values. An elementwise node joins
 // the group of its users if they are all in one, of its own shape.
 #include "cpu/steps.h"
+#include "ir/gated_delta.h"
 
 bool cpu_keeps(const Node *node) {
   for (int i = 0; i < node->count; i++)
     if (node->in[i]->dtype == F64) return false;
   switch (node->op) {
+    case OP_GATED_DELTA: {
+      const Sym *size = node->in[0]->shape.dim[3];
+      return sym_is_constant(size) && size->value <= MOST_KEY_SIZE;
+    }
+    case OP_SELECTIVE_SCAN:
     case OP_INTEGER_LINEAR: return true;
     case OP_SOFTMAX:
     case OP_NORM:
@@ -19,11 +25,15 @@ bool cpu_keeps(const Node *node) {
 }
 
 static StepFunction *function_of(const Node *node) {
-  static StepFunction *const fused[OP_COUNT] = {
-      [OP_SOFTMAX] = run_softmax,       [OP_NORM] = run_norm,
-      [OP_ATTENTION] = run_attention,   [OP_LINEAR] = run_linear,
-      [OP_INTEGER_LINEAR] = run_linear, [OP_PACKED_LINEAR] = run_packed_linear,
-      [OP_MATMUL] = run_matmul,         [OP_CONV] = run_conv};
+  static StepFunction *const fused[OP_COUNT] = {[OP_SOFTMAX] = run_softmax,
+                                                [OP_NORM] = run_norm,
+                                                [OP_ATTENTION] = run_attention,
+                                                [OP_LINEAR] = run_linear,
+                                                [OP_INTEGER_LINEAR] = run_linear,
+                                                [OP_PACKED_LINEAR] = run_packed_linear,
+                                                [OP_MATMUL] = run_matmul,
+                                                [OP_CONV] = run_conv,
+                                                [OP_SELECTIVE_SCAN] = run_selective_scan};
   if (cpu_keeps(node)) return fused[node->op];
   if (is_mapped(node)) return run_group;
   if (op_info[node->op].class == CLASS_LEAF) return run_leaf;
@@ -47,10 +57,10 @@ static StepFunction *function_of(const Node *node) {
 typedef struct {
   const Node *root;  // the node of the step that computes it
   bool is_stored;
-  int registers;     // of a root: no fewer than its group takes
-  NodeList members;  // of a root
-  int result;        // from 1
-  int *values;       // the numbers of its results
+  int registers;             // of a root: no fewer than its group takes
+  NodeList members;          // of a root
+  int wanted[MOST_RESULTS];  // as in Step
+  int *values;               // the numbers of its results
 } Fact;
 
 typedef struct {
@@ -66,7 +76,9 @@ static void form_groups(Scheduler *s, NodeList order) {
     const Node *node = region->results.items[i];
     s->facts[node->id].is_stored = true;
     while (node->op == OP_RESHAPE) node = node->in[0];
-    s->facts[node->id].result = i + 1;
+    *s->facts[node->id].wanted = i + 1;
+    if (node->op == OP_PICK && node->in[0]->op != OP_LOOP)
+      s->facts[node->in[0]->id].wanted[node->attrs.pick.result] = i + 1;
   }
   for (int n = order.count - 1; n >= 0; n--) {
     const Node *node = order.items[n];
@@ -98,8 +110,9 @@ static int *values_of(Scheduler *s, NodeList nodes) {
 static void add_step(Scheduler *s, Node *node) {
   Graph *g = s->g;
   Fact *fact = &s->facts[node->id];
-  Step step = {
-      node, function_of(node), {node->in, node->count}, .results = 1, .result = fact->result - 1};
+  Step step = {node, function_of(node), .operands = {node->in, node->count}, .results = 1,
+               .wanted = fact->wanted};
+  if (node->op == OP_GATED_DELTA) step.several = run_gated_delta, step.results = DELTA_RESULTS;
   if (step.function == run_group) group_create(g, &step, fact->members);
   if (step.function == run_on_mlx) {
     Region *alone = NEW(g->arena, Region, 1);

@@ -18,20 +18,26 @@ typedef struct Run {
   Bindings *bindings;
   VEC(Block *) temporaries;  // each step lets go of its own
   const Step *step;
-  char *destination;  // where the step's value is wanted, or NULL
+  const Memory *results;  // where those of the step's region are wanted, or NULL
 } Run;
 
 // Gives the step's value. It may be a view of an operand or of a temporary.
 typedef View StepFunction(Run *run, const Node *node, const View *const *in);
 
+enum { MOST_RESULTS = 3 };
+// Sets those of several results that the node has.
+typedef void SeveralFunction(Run *run, const Node *node, const View *const *in, View *out_results);
+
 struct Step {
   const Node *node;
-  StepFunction *function;  // NULL for a loop
+  StepFunction *function;  // a step has this, or `several`, or a `body`
+  SeveralFunction *several;
   NodeList operands;
-  int *in, *out;  // places; only a loop has several results
+  int *in, *out;  // places
   int results;
   VEC(int) finished;  // places that nothing reads afterwards
-  int result;         // of the region, whose elements the value is; or -1
+  // For each result, the one of the region whose elements it is, counted from 1; or 0.
+  const int *wanted;
   const struct Group *group;
   const Tape *tape;
   const Schedule *body;
@@ -51,6 +57,7 @@ int64_t run_eval(const Run *run, const Sym *sym);
 Layout run_shape(const Run *run, const Node *node);  // dense
 View run_temporary(Run *run, DType dtype, const Layout *shape);
 View run_result(Run *run);  // dense memory for the step's value
+View run_one_result(Run *run, int result, DType dtype, const Layout *shape);  // of several
 // Whether the step may write its value over that operand.
 bool run_may_overwrite(const Run *run, const View *const *in, int operand);
 View run_dense(Run *run, const View *view);  // a copy, unless it is dense
@@ -92,7 +99,9 @@ bool is_mapped(const Node *node);
 void group_create(Graph *g, Step *step, NodeList members);
 StepFunction run_group;
 
-// ---- reduce.c, rows.c, layers.c
+// ---- reduce.c, rows.c, layers.c, states.c
 
 StepFunction run_reduce, run_softmax, run_norm, run_attention;
 StepFunction run_linear, run_packed_linear, run_matmul, run_conv;
+StepFunction run_selective_scan;
+SeveralFunction run_gated_delta;

@@ -7,7 +7,7 @@
 #include "base/arena.h"
 #include "ir/op.h"
 
-enum { TILE_ROWS = 6, MOST_PANEL_WIDTH = 64, MOST_LANES = 16 };
+enum { TILE_ROWS = 6, MOST_PANEL_WIDTH = 64, MOST_LANES = 16, MOST_KEY_SIZE = 256 };
 
 // Up to TILE_ROWS rows times a panel of columns.
 typedef struct Tile {
@@ -36,6 +36,36 @@ typedef struct DepthwiseLine {
   int64_t taps, channels, pixels, pixel_stride;
   float *out;
 } DepthwiseLine;
+
+typedef struct TokenRows {
+  const float *data;
+  int64_t stride;
+} TokenRows;
+
+// The gated delta rule over one sequence, for up to a panel's width of the values of one head.
+typedef struct DeltaStripe {
+  TokenRows query, key, value, decay, beta;  // `beta` may lack data
+  int64_t tokens, size, columns;
+  int64_t queries, query_head_stride;  // of those that share the head
+  float scale, epsilon;                // with an epsilon, queries and keys are normalised
+  bool by_channel, value_major;
+  const float *state;
+  float *next_state;  // it may be the same memory
+  int64_t state_stride;
+  char *out;
+  DType out_type;
+  int64_t out_token_bytes, out_head_bytes;
+  float *updates;
+  int64_t captured, updates_stride;
+} DeltaStripe;
+
+// One token of the selective scan. The rows are those of channels.
+typedef struct ScanToken {
+  TokenRows step, rate, value, key, query;
+  float *state, *out;
+  int64_t channels, size;
+  bool exponential;
+} ScanToken;
 
 typedef struct VectorCode {
   int lanes, panel_width;
@@ -68,6 +98,9 @@ typedef struct VectorCode {
   // and then its odd ones; it fills the blocks.
   void (*dot_nibbles)(const Quantized *weight, const float *x, int64_t first_row, int64_t rows,
                       float *out_sums);
+
+  void (*gated_delta)(const DeltaStripe *stripe);
+  void (*selective_scan)(const ScanToken *token);
 } VectorCode;
 
 extern const VectorCode vector_plain, vector_avx2, vector_avx512;

@@ -94,6 +94,7 @@ INLINE float total(Floats x) {
 
 #include "cpu/vector_map.h"
 #include "cpu/vector_products.h"
+#include "cpu/vector_states.h"
 
 const VectorCode TABLE = {
     .lanes = LANES,
@@ -112,4 +113,6 @@ const VectorCode TABLE = {
     .depthwise = depthwise,
     .dequantize = dequantize,
     .dot_nibbles = dot_nibbles,
+    .gated_delta = gated_delta,
+    .selective_scan = selective_scan,
 };

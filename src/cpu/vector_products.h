@@ -44,7 +44,7 @@ static TARGET void multiply(const Tile *tile) {
 }
 
 INLINE void transpose_square(const float *const *lines, int64_t first, int64_t count, float *panel,
-                             int64_t panel_stride) {
+                             int64_t panel_stride, int64_t columns) {
   Floats square[LANES], zipped[LANES];
   UNROLLED for (int i = 0; i < LANES; i++) square[i] = load_some(lines[i] + first, count, 0);
   UNROLLED for (int width = LANES; width > 1; width /= 2) {
@@ -55,14 +55,15 @@ INLINE void transpose_square(const float *const *lines, int64_t first, int64_t c
     UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
   }
   UNROLLED for (int i = 0; i < LANES; i++) if (i < count)
-      store(panel + (first + i) * panel_stride, square[i]);
+      store_some(panel + (first + i) * panel_stride, square[i], columns);
 }
 
 static TARGET void transpose(const float *const *lines, int64_t depth, float *panel,
                              int64_t panel_stride) {
   int64_t k = 0;
-  for (; k + LANES <= depth; k += LANES) transpose_square(lines, k, LANES, panel, panel_stride);
-  if (k < depth) transpose_square(lines, k, depth - k, panel, panel_stride);
+  for (; k + LANES <= depth; k += LANES)
+    transpose_square(lines, k, LANES, panel, panel_stride, LANES);
+  if (k < depth) transpose_square(lines, k, depth - k, panel, panel_stride, LANES);
 }
 
 static TARGET void dot(const float *x, const float *const *lines, int64_t count, float *out_sums) {

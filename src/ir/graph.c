@@ -10,6 +10,7 @@
 #include "ir/gated_delta.h"
 #include "ir/packed.h"
 #include "ir/recurrence.h"
+#include "ir/selective_scan.h"
 
 const OpInfo op_info[OP_COUNT] = {
 #define OP(NAME, name, class, attributes, decompose) {name, CLASS_##class, attributes, decompose},

@@ -94,6 +94,7 @@ typedef union Attrs {
     const char *name;
     int64_t call, settings[2];
     double number;
+    Sym *groups;
   } native;
   struct {
     double epsilon;
@@ -117,6 +118,9 @@ typedef union Attrs {
     double scale;
     int64_t has_beta, normalizes, value_major, captured;
   } gated_delta;
+  struct {
+    int64_t exponential;
+  } selective_scan;
   struct {
     int64_t bits, block, has_zeros, has_bias;
   } packed_linear;

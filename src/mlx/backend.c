@@ -37,7 +37,7 @@ struct Executable {
 static void destroy(Backend *backend) { free(backend); }
 
 static void arrange(const Backend *backend, Graph *g, Region *region) {
-  native_arrange(g, region, device_of(backend), &backend->options);
+  native_arrange(g, region, device_of(backend), &backend->options, &backend->logger);
 }
 
 static bool keeps(const void *backend, Graph *g, Node *node) {

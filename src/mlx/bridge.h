@@ -41,7 +41,18 @@ enum {
   // its count of operands, and their places among the arrays and then the steps. A space follows
   // each number.
   MLX_PROGRAM,
+  MLX_KERNEL,  // the inputs of `kernel`
 };
+
+// A Metal kernel of our own, with one float32 output.
+typedef struct MlxKernel {
+  const char *name, *header, *body;  // the name stands for the other two
+  const char *const *inputs;
+  int groups, group_threads;
+  // For MLX_AS_METAL. It gets the source as MLX completes it, and returns whether it could run it.
+  bool (*emulate)(const char *source, void *const *buffers, const size_t *bytes, int groups,
+                  int group_threads);
+} MlxKernel;
 
 // An operation with concrete sizes. ops.cpp shows which fields each one reads.
 typedef struct MlxCall {
@@ -56,6 +67,7 @@ typedef struct MlxCall {
   int settings[2];
   float number;
   const char *program;
+  const MlxKernel *kernel;
 } MlxCall;
 
 // A CUDA graph that MLX has filled, and the edges that are still to be added to it.

@@ -2,6 +2,7 @@
 #include "mlx/native.h"
 
 #include "ir/packed.h"
+#include "metal/kernel.h"
 #include "mlx/player.h"
 #include "passes/rewrite.h"
 
@@ -103,7 +104,8 @@ static Node *attention(Rewriter *r, Node *node) {
   return is_metal_float(node->dtype) ? native_attention(r->g, node) : NULL;
 }
 
-void native_arrange(Graph *g, Region *region, int device, const Options *options) {
+void native_arrange(Graph *g, Region *region, int device, const Options *options,
+                    const Logger *logger) {
   static const Rule rules[] = {{OP_NORM, norm},
                                {OP_LINEAR, linear},
                                {OP_PACKED_LINEAR, packed_linear},
@@ -111,6 +113,7 @@ void native_arrange(Graph *g, Region *region, int device, const Options *options
                                {0}};
   if (!native_is_on(device, options)) return;
   rewrite(g, region, rules, NULL);
+  metal_arrange_states(&(Metal){device, options, logger}, g, region);
   region_verify(g, region);
 }
 
@@ -150,6 +153,7 @@ static MlxArray *operand(Player *p, const Node *node, int index, MlxArray *x) {
 MlxArray *native_translate(Player *p, const Node *node, MlxArray *const *in) {
   const Attrs *attrs = &node->attrs;
   if (attrs->native.call == PACKED_OFFSETS) return packed_offsets(p, node, in);
+  if (attrs->native.call == MLX_KERNEL) return metal_translate(p, node, in);
   MlxArray *operands[METAL_KERNEL_ARGUMENTS];
   for (int i = 0; i < node->count; i++) operands[i] = operand(p, node, i, in[i]);
   return player_call(

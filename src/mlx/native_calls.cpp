@@ -2,6 +2,7 @@
 #include <map>
 
 #include "mlx/bridge.hpp"
+#include "mlx/fast_primitives.h"
 
 namespace {
 
@@ -38,6 +39,40 @@ mx::array run_program(const MlxCall &c, const Arrays &in) {
   return compiled(in)[0];
 }
 
+mx::array launch_kernel(const MlxCall &c, const Arrays &in, mx::StreamOrDevice s) {
+  const MlxKernel &k = *c.kernel;
+  static auto &kernels = *new std::map<std::string, mx::fast::CustomKernelFunction>;
+  auto &kernel = kernels[k.name];
+  if (!kernel)
+    kernel =
+        mx::fast::metal_kernel(k.name, {k.inputs, k.inputs + c.count}, {"out"}, k.body, k.header);
+  return kernel(in, {list_of<mx::Shape>(c.shape)}, {mx::float32},
+                {k.groups * k.group_threads, 1, 1}, {k.group_threads, 1, 1}, {}, std::nullopt,
+                false, s)[0];
+}
+
+// Without Metal, MLX writes a kernel's source only while it traces a function for export.
+mx::array emulate_kernel(const MlxCall &c, Arrays arrays, mx::Stream s) {
+  std::string source;
+  auto trace = [&](const Arrays &traced) {
+    mx::array out = launch_kernel(c, traced, mx::Device(mx::Device::gpu));
+    source = std::get<1>(static_cast<mx::fast::CustomKernel &>(out.primitive()).state());
+    return traced;
+  };
+  mx::export_function([](const mx::ExportCallbackInput & /*part*/) {}, trace, arrays);
+  arrays.push_back(mx::full(list_of<mx::Shape>(c.shape), NAN, mx::float32, s));
+  for (mx::array &each : arrays) each = mx::contiguous(each, false, s);
+  mx::eval(arrays);
+  std::vector<void *> buffers;
+  std::vector<size_t> bytes;
+  for (mx::array &each : arrays)
+    buffers.push_back(each.data<char>()), bytes.push_back(each.nbytes());
+  const MlxKernel &k = *c.kernel;
+  if (!k.emulate(source.c_str(), buffers.data(), bytes.data(), k.groups, k.group_threads))
+    throw std::runtime_error("the emulator of Metal has failed");
+  return arrays.back();
+}
+
 }  // namespace
 
 mx::array mlx_native_call(const MlxCall &c, const Arrays &in, mx::Stream s) {
@@ -57,6 +92,8 @@ mx::array mlx_native_call(const MlxCall &c, const Arrays &in, mx::Stream s) {
       return mx::fast::scaled_dot_product_attention(in[0], in[1], in[2], c.number, -1,
                                                     c.settings[0] ? "causal" : "",
                                                     given(c.count > 3, 3), {}, false, s);
+    case MLX_KERNEL:
+      return c.device == MLX_AS_METAL ? emulate_kernel(c, in, s) : launch_kernel(c, in, s);
     default: return run_program(c, in);
   }
 }

@@ -143,6 +143,7 @@ static size_t call_bytes(Player *p, const MlxCall *call, MlxArray *result) {
     case OP_CUMULATE: bytes *= dtype_size(call->dtype) < 4 ? 9 : 2; break;
     case OP_MATMUL:
     case OP_CONV: copied = 2; break;
+    case MLX_KERNEL: copied = call->count; break;
     default: break;
   }
   for (int i = 0; i < copied; i++) bytes += p->mlx->describe(call->in[i]).bytes;

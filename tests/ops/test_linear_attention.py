@@ -162,7 +162,7 @@ def test_lengths_around_the_chunks(random, channels):
 
 def test_one_loop_gives_all_results(random):
     feed = hard_feed(random, 70)
-    text = harness.lowered(linear_attention([feed]), flat(feed))
+    text = harness.lowered(linear_attention([feed]), flat(feed), enable_compile=False)
     assert (text.count("= gated_delta "), text.count("= loop ")) == (1, 1)
 
 
