@@ -16,6 +16,7 @@ import argparse
 import ctypes
 import fnmatch
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -42,6 +43,7 @@ MODELS = {
     "paged": replace(DENSE, is_paged=True),
 }
 HOST_INPUTS = {"total", "longest"}
+GRAPH_NUMBERS = itertools.count(1)
 TO_DEVICE, TO_HOST = 1, 2
 
 
@@ -118,7 +120,7 @@ class Step:
         self.device, self.dtype = score.DEVICES[session.get_providers()[0]], MODELS[case.model].dtype
         self.options = ort.RunOptions()
         if has_graph:
-            self.options.add_run_config_entry("gpu_graph_id", str(id(self) // 16 % 2**30))
+            self.options.add_run_config_entry("gpu_graph_id", str(next(GRAPH_NUMBERS)))
         feed, cache_shape = lengths(case)
         for name, array in feed.items():
             if name in HOST_INPUTS:
