@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ir/cached_attention.h"
 #include "ir/experts.h"
 #include "ir/fold.h"
 #include "ir/fused.h"

@@ -105,6 +105,17 @@ typedef union Attrs {
     int64_t causal, zero_rows;
   } attention;
   struct {
+    Sym *longest;
+    double scale, softcap;
+    int64_t window, causal;
+    double norm_epsilons[2];  // of OP_APPEND_ATTEND
+  } cached_attention;
+  struct {
+    int64_t bits, block, is_normed;
+    double epsilon;
+    const char *gating;
+  } thin_linear;
+  struct {
     int64_t groups, stride[3], dilation[3];
     Sym *before[3];
   } conv;

@@ -104,11 +104,16 @@ static Node *attention(Rewriter *r, Node *node) {
   return is_metal_float(node->dtype) ? native_attention(r->g, node) : NULL;
 }
 
+static Node *cached_attention(Rewriter *r, Node *node) {
+  return op_info[node->op].decompose(r->g, node);
+}
+
 void native_arrange(Graph *g, Region *region, int device, const Options *options,
                     const Logger *logger) {
   static const Rule rules[] = {{OP_NORM, norm},
                                {OP_LINEAR, linear},
                                {OP_PACKED_LINEAR, packed_linear},
+                               {OP_CACHED_ATTENTION, cached_attention},
                                {OP_ATTENTION, attention},
                                {0}};
   if (!native_is_on(device, options)) return;

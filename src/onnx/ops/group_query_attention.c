@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "ir/cached_attention.h"
 #include "onnx/decoding.h"
 #include "onnx/ragged.h"
 #include "onnx/registry.h"
@@ -150,14 +151,18 @@ static Node *append(Graph *g, const Decoder *d, Node *past, Node *added) {
   return ir_reshape(g, flat, past->shape);
 }
 
+static Node *output_cache(Lowering *l, const Decoder *d, int index, Node *added) {
+  Node *present = append(l->g, d, past_input(l, d, index, added), added);
+  output(l, index - PAST_KEY + 1, present);
+  return present;
+}
+
 // Outputs the new cache, and gives the rows that the queries may see. Those past an entry's length
 // may hold anything, and become zeros.
 static Node *update_cache(Lowering *l, const Decoder *d, int index, CacheFormat format,
                           Node *rows) {
   Graph *g = l->g;
-  Node *added = cache_encode(l, format, rows);
-  Node *present = append(g, d, past_input(l, d, index, added), added);
-  output(l, index - PAST_KEY + 1, present);
+  Node *present = output_cache(l, d, index, cache_encode(l, format, rows));
   if (d->is_prompt && !format.scale_input && !shape_is_empty(&rows->shape)) return rows;
   Node *filled = swap_heads(g, ir_slice(g, present, 2, sym_int(g, 0), d->total, 1));
   return rows_below(g, cache_decode(l, format, filled, ir_dim(g, rows, 3)), d->lengths);
@@ -174,6 +179,37 @@ static void attend_to_whole_cache(Lowering *l, Decoder *d) {
                    d->causal && !d->is_prompt ? 0 : -1);
   if (has_input(l, BIAS))
     attending_add_bias(g, a, ir_slice(g, input(l, BIAS), -1, sym_int(g, 0), d->total, 1));
+}
+
+// A plain prompt attends to its own rows, with no need of the cache.
+static bool attends_in_place(Lowering *l, const Decoder *d) {
+  bool is_plain = d->heads.window < 0 && !(d->a.softcap > 0) && !d->a.sinks;
+  return !d->slides && !d->heads.keys.scale_input && !d->heads.values.scale_input &&
+         !has_input(l, BIAS) && !has_output(l, 3) && !shape_is_empty(&d->a.query->shape) &&
+         !(d->is_prompt && (is_plain || !d->causal));
+}
+
+static Node *attend_in_place(Lowering *l, const Decoder *d) {
+  Graph *g = l->g;
+  const Attending *a = &d->a;
+  bool appends = !shape_is_empty(&a->key->shape);
+  Node *lengths = d->is_prompt && appends
+                      ? ir_broadcast(g, ir_sym(g, I64, d->total), d->lengths->shape)
+                      : d->lengths;
+  return ir_cached_attention(g,
+                             (CachedAttention){.query = a->query,
+                                               .keys = output_cache(l, d, PAST_KEY, a->key),
+                                               .values = output_cache(l, d, PAST_VALUE, a->value),
+                                               .first = d->first,
+                                               .lengths = lengths,
+                                               .sinks = a->sinks,
+                                               .new_keys = appends ? a->key : NULL,
+                                               .new_values = appends ? a->value : NULL,
+                                               .longest = d->total,
+                                               .scale = attending_scale(g, a),
+                                               .softcap = fmax(a->softcap, 0),
+                                               .window = max64(d->heads.window, 0),
+                                               .causal = d->causal});
 }
 
 // ---- A cache that slides holds the latest positions from its row 0, and drops several at a time.
@@ -233,9 +269,13 @@ static void lower_group_query_attention(Lowering *l) {
   take_heads(l, &d.heads, 3, QUERY_NORM, true, a);
   locate_tokens(l, &d);
   if (d.heads.rotary) rotate(l, &d);
-  (d.slides ? attend_to_sliding_cache : attend_to_whole_cache)(l, &d);
   a->sinks = optional_input(l, SINKS);
   if (!a->sinks && d.smooth) a->sinks = ir_full(g, F32, SHAPE(sym_int(g, d.heads.heads)), 0);
+  if (attends_in_place(l, &d)) {
+    output(l, 0, merge_heads(g, attend_in_place(l, &d)));
+    return;
+  }
+  (d.slides ? attend_to_sliding_cache : attend_to_whole_cache)(l, &d);
   Node *scores[SCORE_STAGES];
   if (has_output(l, 3)) a->out_scores = scores;
   output(l, 0, merge_heads(g, attend(g, *a)));
