@@ -2,13 +2,8 @@
 // Any thread may call these.
 #pragma once
 
+#include "base/kernel_files.h"
 #include "cuda/driver.h"
-
-// The files of kernels/, which the build embeds. A source may include any of them.
-extern const char *const kernel_file_names[];
-extern const char *const kernel_file_texts[];
-extern const char *const kernel_file_digests[];  // each also covers what its file includes
-extern const int kernel_file_count;
 
 typedef struct Module Module;
 
