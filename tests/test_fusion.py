@@ -1,6 +1,7 @@
 """The fused nodes: that they are found, and that their kernels match at the edges of their tiles."""
 
 import os
+import re
 from pathlib import Path
 
 import layers
@@ -82,3 +83,11 @@ def test_a_spelled_out_norm_does_not_overflow_half_precision(random):
     b, x = layers.Builder(random, F16), normal(random, 4, 256, dtype=F16, scale=20)
     x[1, 7] = 800
     compare(b.model([{"x": x}], b.norm("x", 256)), [{"x": x}])
+
+
+def test_precision_fp16_halves_the_products_of_a_float32_encoder(random):
+    feeds = [layers.tokens(random, 2, 5), layers.tokens(random, 3, 7)]
+    proto = layers.encoder(random, feeds)
+    compare(proto, feeds, tolerance=3e-2, precision="fp16")
+    halved = re.findall(r"= (\w+) float16", lowered(proto, feeds[0], precision="fp16"))
+    assert (halved.count("linear"), halved.count("attention")) == ((4, 1) if ON_GPU else (0, 0))

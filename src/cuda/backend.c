@@ -7,14 +7,9 @@
 #include "base/explanation.h"
 #include "cuda/frame.h"
 #include "cuda/pinned.h"
+#include "ir/variables.h"
 
 enum { TRANSFER_THREADS = 256 };
-
-// As in kernels/prelude.cuh.
-typedef struct {
-  uint64_t is_set;
-  Failure *failure;
-} StatusWord;
 
 // Runs a statement with the GPU's context current.
 #define WITH_GPU(backend, status, statement)                  \
@@ -30,6 +25,10 @@ static void destroy(Backend *backend) {
   module_release(cuda(backend)->transfer.module);
   driver.cuMemPoolTrimTo(cuda(backend)->target.gpu->pool, 0);
   free(backend);
+}
+
+static void arrange(const Backend *backend, Graph *g, Region *region) {
+  if (backend->options.precision == PRECISION_FP16) halve_products(g, region);
 }
 
 static bool keeps(const void *backend, Graph *g, Node *node) {
@@ -55,6 +54,7 @@ static void build_executable(void *context) {
       arena_copy(c->g->arena, region->results.items, region->results.count * sizeof(Node *));
   if (schedule_uses_kernels(c->target, c->g, region)) adapt_to_kernels(c->g, region);
   c->executable->schedule = schedule_create(c->g, c->target, region, INT_MAX, modules);
+  c->executable->is_read = region_variables(c->g, region);
   arena_check(c->g->arena, modules_load(modules->items, modules->count));
 }
 
@@ -84,11 +84,6 @@ static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
   return status;
 }
 
-static Status copy_and_wait(void *to, const void *from, size_t bytes, CUstream stream) {
-  TRY(CU(cuMemcpyAsync, device_address(to), device_address(from), bytes, stream));
-  return CU(cuStreamSynchronize, stream);
-}
-
 static Status weight_write(Backend *backend, void *device, const void *host, size_t bytes) {
   Status status;
   WITH_GPU(cuda(backend), status,
@@ -102,41 +97,16 @@ static void weight_destroy(Backend *backend, void *device, size_t bytes) {
   status_free(status);
 }
 
-static void deinit_frame(DeviceFrame *frame) {
-  if (frame->stream) driver.cuStreamSynchronize(frame->stream);
-  frame_free_memory(frame);
-  step_times_deinit(&frame->times);
-  if (frame->status) device_free(frame->status, sizeof(StatusWord));
-  if (frame->mailbox) driver.cuMemFreeHost(frame->mailbox);
-  if (frame->stream) driver.cuStreamDestroy(frame->stream);
+static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
+  Status status;
+  WITH_GPU(cuda(backend), status, status = frame_open(cuda(backend), out_frame));
+  return status;
 }
 
 static void frame_destroy(DeviceFrame *frame) {
   Status status;
-  WITH_GPU(frame->backend, status, deinit_frame(frame));
+  WITH_GPU(frame->backend, status, frame_close(frame));
   status_free(status);
-  free(frame->scratch);
-  free(frame);
-}
-
-static Status init_frame(DeviceFrame *frame) {
-  TRY(CU(cuStreamCreate, &frame->stream, CU_STREAM_NON_BLOCKING));
-  TRY(CU(cuMemHostAlloc, (void **)&frame->mailbox, sizeof(Mailbox), CU_MEMHOSTALLOC_DEVICEMAP));
-  frame->mailbox->failure = (Failure){0};
-  TRY(device_allocate(frame->backend, sizeof(StatusWord), &frame->status));
-  return copy_and_wait(frame->status, &(StatusWord){0, &frame->mailbox->failure},
-                       sizeof(StatusWord), frame->stream);
-}
-
-static Status frame_create(Backend *backend, DeviceFrame **out_frame) {
-  DeviceFrame *frame = calloc(1, sizeof *frame);
-  if (!frame) return out_of_memory();
-  frame->backend = cuda(backend);
-  Status status;
-  WITH_GPU(frame->backend, status, status = init_frame(frame));
-  if (status) frame_destroy(frame);
-  *out_frame = status ? NULL : frame;
-  return status;
 }
 
 static Status allocate(DeviceFrame *frame, size_t bytes, void **out_device) {
@@ -183,6 +153,7 @@ static Status finish(DeviceFrame *frame) {
 static const BackendMethods methods = {
     .stages_host_memory = true,
     .destroy = destroy,
+    .arrange = arrange,
     .keeps = keeps,
     .compile = compile,
     .describe = describe,

@@ -17,6 +17,7 @@ struct Executable {
   const Symbols *symbols;
   int args, results;
   Modules modules;
+  const bool *is_read;  // by variable
 };
 
 // These two are as in kernels/prelude.cuh and kernels/transfer.cu.
@@ -31,7 +32,7 @@ typedef struct Transfer {
   size_t bytes;
 } Transfer;
 
-enum { MOST_TRANSFERS = 64, MOST_RECORDINGS = 32, MOST_SIGHTINGS = 256 };
+enum { MOST_TRANSFERS = 64, MOST_RECORDINGS = 48, MOST_SIGHTINGS = 256 };
 
 // Pinned memory that kernels read and write.
 typedef struct Mailbox {
@@ -61,13 +62,27 @@ struct DeviceFrame {
   uint64_t sightings[MOST_SIGHTINGS];  // hashes of keys that have run once
   uint64_t clock;
   StepTimes times;
+  // For slices of a batch, whose copies take streams of their own. They are made at first need.
+  CUstream up_stream, down_stream;
+  CUevent handover;
+  Bindings slice_bindings;
 };
+
+// ---- frame.c
+
+MUST_USE Status frame_open(CudaBackend *backend, DeviceFrame **out_frame);
+MUST_USE Status frame_open_copy_streams(DeviceFrame *frame);
+// What `to` gets from now on waits for what `from` has got so far.
+MUST_USE Status frame_hand_over(DeviceFrame *frame, CUstream from, CUstream to);
+void frame_close(DeviceFrame *frame);
+MUST_USE Status frame_wait(DeviceFrame *frame);  // reports a failed check
 
 // ---- memory.c
 
 MUST_USE Status device_reserve(const CudaBackend *backend, size_t bytes);  // against the limit
 MUST_USE Status device_allocate(const CudaBackend *backend, size_t bytes, void **out_device);
 void device_free(void *device, size_t bytes);
+MUST_USE Status copy_and_wait(void *to, const void *from, size_t bytes, CUstream stream);
 // Growing either drops the frame's recordings.
 MUST_USE Status frame_reserve(DeviceFrame *frame, size_t arena_bytes, size_t staging_bytes);
 void frame_free_memory(DeviceFrame *frame);
@@ -86,4 +101,3 @@ void frame_drop_recordings(DeviceFrame *frame);
 // ---- run.c
 
 MUST_USE Status frame_run(DeviceFrame *frame, const Executable *executable, const Call *call);
-MUST_USE Status frame_wait(DeviceFrame *frame);  // reports a failed check

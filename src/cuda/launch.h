@@ -19,6 +19,11 @@ typedef enum {
   LAUNCH_CAPTURE,
 } LaunchMode;
 
+// The entries from `first` to before `end`, of a batch of `entries`; all zeros for no slice.
+typedef struct Slice {
+  int64_t first, end, entries;
+} Slice;
+
 struct Launch {
   const Target *target;
   CUstream stream;
@@ -30,9 +35,12 @@ struct Launch {
   bool after_kernel;  // the last work on the stream is a kernel of ours
   Lifted *lifted;
   StepTimes *times;  // or NULL
+  Slice slice;
+  Bindings *whole;  // they lay the buffers out; `bindings` differ from them in a slice
 };
 
 MUST_USE Status launch_schedule(Launch *launch, const Schedule *schedule);
+MUST_USE Status launch_steps(Launch *launch, const Schedule *schedule, int first, int end);
 
 // `parameter` is the kernel's one argument.
 MUST_USE Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *grid,

@@ -36,6 +36,11 @@ void device_free(void *device, size_t bytes) {
   counters.device_bytes -= (int64_t)bytes;
 }
 
+Status copy_and_wait(void *to, const void *from, size_t bytes, CUstream stream) {
+  TRY(CU(cuMemcpyAsync, device_address(to), device_address(from), bytes, stream));
+  return CU(cuStreamSynchronize, stream);
+}
+
 static void free_arena(DeviceFrame *frame) {
   device_free(frame->arena, frame->arena_bytes);
   frame->arena = NULL;

@@ -16,14 +16,17 @@ static bool fits_better(const Bay *a, const Bay *b, int64_t bytes) {
                                                         : a->bytes_now > b->bytes_now;
 }
 
-static Bay *take_bay(Arena *arena, Bays *all, Bays *vacant, int64_t bytes) {
-  if (!vacant->count) {
+// On another track, a vacant bay's last buffer may still be in use.
+static Bay *take_bay(Arena *arena, Bays *all, Bays *vacant, const Step *step, int64_t bytes) {
+  Bay **best = NULL;
+  FOR_EACH (bay, *vacant)
+    if (progress_within(&(*bay)->buffers.items[(*bay)->buffers.count - 1]->used, &step->after) &&
+        (!best || fits_better(*bay, *best, bytes)))
+      best = bay;
+  if (!best) {
     VEC_PUSH(arena, *all, NEW(arena, Bay, 1));
     return all->items[all->count - 1];
   }
-  Bay **best = vacant->items;
-  FOR_EACH (bay, *vacant)
-    if (fits_better(*bay, *best, bytes)) best = bay;
   Bay *taken = *best;
   *best = vacant->items[--vacant->count];
   return taken;
@@ -48,26 +51,40 @@ static Sym *largest(Graph *g, Sym *const *sizes, int count) {
                               largest(g, sizes + count / 2, count - count / 2));
 }
 
-void lay_out_arena(Scheduler *s) {
-  Graph *g = s->g;
-  Schedule *schedule = s->schedule;
+typedef struct {
+  Graph *g;
+  const Schedule *schedule;
+  Bays all, vacant, *vacated;  // the last by step
+} Planner;
+
+static void settle(Planner *p, Buffer *buffer, int step) {
+  if (!buffer || buffer->place != IN_ARENA || buffer->first_step >= 0) return;
+  buffer->first_step = step;
+  Bay *bay = take_bay(p->g->arena, &p->all, &p->vacant, p->schedule->steps.items[step],
+                      buffer->bytes->value);
+  move_in(p->g, bay, buffer);
+  if (!buffer->is_late) VEC_PUSH(p->g->arena, p->vacated[buffer->last_step], bay);
+}
+
+static Bays fill_bays(Graph *g, const Schedule *schedule) {
+  Planner p = {g, schedule, .vacated = NEW(g->arena, Bays, schedule->steps.count)};
   for (int n = 0; n < schedule->steps.count; n++)
     FOR_EACH (operand, schedule->steps.items[n]->operands)
       if (operand->buffer) operand->buffer->last_step = n;
-
-  Bays all = {0}, vacant = {0}, *vacated = NEW(g->arena, Bays, schedule->steps.count);
+  FOR_EACH (step, schedule->steps)
+    FOR_EACH (operand, (*step)->operands)
+      if (operand->buffer && operand->buffer->is_early) settle(&p, operand->buffer, 0);
   for (int n = 0; n < schedule->steps.count; n++) {
-    FOR_EACH (operand, schedule->steps.items[n]->operands) {
-      Buffer *buffer = operand->buffer;
-      if (!buffer || buffer->place != IN_ARENA || buffer->first_step >= 0) continue;
-      buffer->first_step = n;
-      Bay *bay = take_bay(g->arena, &all, &vacant, buffer->bytes->value);
-      move_in(g, bay, buffer);
-      VEC_PUSH(g->arena, vacated[buffer->last_step], bay);
-    }
-    FOR_EACH (bay, vacated[n]) VEC_PUSH(g->arena, vacant, *bay);
+    FOR_EACH (operand, schedule->steps.items[n]->operands) settle(&p, operand->buffer, n);
+    FOR_EACH (bay, p.vacated[n]) VEC_PUSH(g->arena, p.vacant, *bay);
   }
+  return p.all;
+}
 
+void lay_out_arena(Scheduler *s) {
+  Graph *g = s->g;
+  Schedule *schedule = s->schedule;
+  Bays all = fill_bays(g, schedule);
   Sym *end = sym_int(g, 0), *unit = sym_int(g, BUFFER_ALIGNMENT);
   FOR_EACH (bay, all) {
     FOR_EACH (buffer, (*bay)->buffers) (*buffer)->offset = end;

@@ -1,4 +1,6 @@
 // Turns placed nodes into steps and buffers.
+#include <limits.h>
+
 #include "cuda/scheduler.h"
 #include "mlx/tape.h"
 
@@ -26,11 +28,13 @@ Buffer *scratch_buffer(Scheduler *s, Sym *bytes) {
 // An operation has at most this many results, unless it has a region.
 enum { MOST_RESULTS = 8 };
 
+static int most_results(const Node *several) {
+  return node_region(several) ? node_region(several)->results.count : MOST_RESULTS;
+}
+
 static Buffer **place_of_result(Scheduler *s, const Node *several, int result) {
   Placement *placement = &s->placements[several->id];
-  const Region *body = node_region(several);
-  if (!placement->several)
-    placement->several = NEW(s->g->arena, Buffer *, body ? body->results.count : MOST_RESULTS);
+  if (!placement->several) placement->several = NEW(s->g->arena, Buffer *, most_results(several));
   return &placement->several[result];
 }
 
@@ -119,6 +123,7 @@ static void add_steps(void *context) {
     return;
   if (node->dtype && shape_is_empty(&node->shape)) return;
   s->g->origin = node->origin;
+  int first = s->schedule->steps.count;
   if (placement->kernel && op_overwrites(node->op) >= 0)
     prepare_overwriting(s, node, node->in[op_overwrites(node->op)]);
   if (is_expression(node) || placement->kernel) {
@@ -131,6 +136,8 @@ static void add_steps(void *context) {
     VEC_PUSH(s->g->arena, region->results, node);
     add_mlx_step(s, region, (Buffer *[]){buffer_of(s, node)});
   }
+  put_on_track(s, first, placement->several ? placement->several : &placement->buffer,
+               placement->several ? most_results(node) : 1);
 }
 
 static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Buffer **results,
@@ -142,34 +149,54 @@ static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Bu
     Status status = arena_try(s->g->arena, add_steps, &(Turn){s, *node});
     arena_check(s->g->arena, (*node)->origin ? annotate(status, "%s", (*node)->origin) : status);
   }
-  for (int i = 0; i < region->results.count; i++)
-    if (!bound[i] && !shape_is_empty(&region->results.items[i]->shape))
-      add_copy_step(s, region->results.items[i], results[i]);
+  for (int i = 0; i < region->results.count; i++) {
+    if (bound[i] || shape_is_empty(&region->results.items[i]->shape)) continue;
+    int first = s->schedule->steps.count;
+    add_copy_step(s, region->results.items[i], results[i]);
+    put_on_track(s, first, &results[i], 1);
+  }
+}
+
+bool schedule_has_only_kernels(const Schedule *schedule) {
+  FOR_EACH (step, schedule->steps)
+    if (!(*step)->variants.count) return false;
+  return true;
 }
 
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
                           Modules *modules) {
   Scheduler s = {g, target, NEW(g->arena, Schedule, 1), modules, .nested_bytes = sym_int(g, 0)};
+  s.is_body = first_unaligned != INT_MAX;
   s.schedule->launches = sym_int(g, 0);
   NodeList order = region_order(g, region);
   place_nodes(&s, region, order);
   for (int i = 0; i < region->args.count; i++)
     s.placements[region->args.items[i]->id].buffer =
-        new_buffer(&s, (Buffer){IN_ARGUMENT, .index = i});
+        new_buffer(&s, (Buffer){IN_ARGUMENT, i, .bytes = node_bytes(g, region->args.items[i])});
   Buffer **results = NEW(g->arena, Buffer *, region->results.count);
   for (int i = 0; i < region->results.count; i++)
-    results[i] = new_buffer(&s, (Buffer){IN_RESULT, .index = i});
+    results[i] =
+        new_buffer(&s, (Buffer){IN_RESULT, i, .bytes = node_bytes(g, region->results.items[i])});
   if (schedule_uses_kernels(target, g, region)) {
     add_all_steps(&s, region, order, results, first_unaligned);
+    if (!s.is_body) find_stages(&s, region, order, results);
   } else {
     add_mlx_step(&s, region, results);
   }
+  settle_tracks(&s);
   lay_out_arena(&s);
   s.schedule->launches = sym_plus(g, s.schedule->launches, s.schedule->steps.count);
   return s.schedule;
 }
 
 void schedule_print(const Schedule *schedule, int indent, Text *text) {
-  FOR_EACH (step, schedule->steps)
-    text_add(text, "%*sstep %s for %s\n", indent, "", (*step)->name, (*step)->origin);
+  const Stages *stages = &schedule->stages;
+  if (stages->batch)
+    text_add(text, "slices may take the first %d steps and the last %d\n", stages->head_end,
+             schedule->steps.count - stages->tail_start);
+  FOR_EACH (step, schedule->steps) {
+    text_add(text, "%*sstep %s", indent, "", (*step)->name);
+    if (schedule->tracks > 1) text_add(text, " on track %d", (*step)->track);
+    text_add(text, " for %s\n", (*step)->origin);
+  }
 }

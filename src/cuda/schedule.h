@@ -1,10 +1,10 @@
-// A region as a list of steps on one stream, over an arena laid out by liveness. Every size,
+// A region as a list of steps, over an arena laid out by liveness. Every size,
 // address and launch dimension is a Sym, so a new shape only evaluates them. Immutable once built.
 #pragma once
 
 #include "base/options.h"
 #include "cuda/modules.h"
-#include "ir/graph.h"
+#include "ir/batch.h"
 
 // What a schedule is built for.
 typedef struct Target {
@@ -14,14 +14,26 @@ typedef struct Target {
 
 enum { BUFFER_ALIGNMENT = 256 };
 
+// Steps of one track follow each other. In a recorded graph, tracks run side by side.
+enum { MOST_TRACKS = 4 };
+
+// For each track, how many steps of the schedule there are up to some last one of that track.
+typedef struct Progress {
+  int steps[MOST_TRACKS];
+} Progress;
+
 typedef enum { IN_ARENA, IN_ARGUMENT, IN_RESULT, IN_CONSTANT } Place;
 
 typedef struct Buffer {
   Place place;
   int index;  // of an argument or result
   Constant *constant;
-  Sym *bytes, *offset;  // in the arena
+  Sym *bytes, *offset;  // the latter in the arena
   int first_step, last_step;
+  bool is_sliced;          // it holds a whole batch, of which the steps of a slice take their part
+  bool is_early, is_late;  // it lives from the first step; to the last
+  int written;             // steps up to the last that writes it
+  Progress used;           // up to the last steps that take it
 } Buffer;
 
 // One 64-bit word that a step takes: a number, or the address of a buffer plus a number of bytes.
@@ -58,25 +70,43 @@ struct Step {
   const void *data;  // for `launch`
   // Of a plain copy: the words with its two addresses. It does nothing if they are equal.
   int copy_from, copy_to;
+  int track;
+  Progress awaits;  // on other tracks, where the steps before it on its own have not
+  Progress after;   // all that has finished when it starts
+  bool is_awaited;
+  double end;  // estimated, in microseconds from the start
 };
+
+// The steps that may run on slices of a batch, while other slices cross the bus: those before
+// `head_end`, and those from `tail_start`. In a short schedule each of the two is all steps.
+typedef struct Stages {
+  const Batch *batch;  // NULL if there are none
+  int head_end, tail_start;
+  const bool *is_sliced;  // by argument
+  VEC(const Buffer *) sliced;
+} Stages;
 
 typedef struct Schedule {
   VEC(Step *) steps;
   Sym *own_bytes;  // of the arena; the bodies of loops use what follows
   Sym *bytes;      // with those
-  Sym *launches;   // about how many kernels one run launches
+  int tracks;
+  Stages stages;
+  Sym *launches;  // about how many kernels one run launches
 } Schedule;
 
 typedef VEC(Module *) Modules;
 
 // Raises on the graph's arena. `modules` receives references, which the caller loads and releases.
-// Results from `first_unaligned` on may lie at any multiple of their size.
+// Results from `first_unaligned` on may lie at any multiple of their size; it is INT_MAX but for
+// the body of a loop.
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
                           Modules *modules);
 // False for a region that runs as plain MLX, which has no float64 here.
 bool schedule_uses_kernels(const Target *target, Graph *g, const Region *region);
 // Rewrites the nodes whose kernels want their operands prepared. It comes before scheduling.
 void adapt_to_kernels(Graph *g, Region *region);
+void halve_products(Graph *g, Region *region);  // for `precision=fp16`
 void schedule_print(const Schedule *schedule, int indent, Text *text);
 
 // Whether the back end runs a node that could also be decomposed as it is.

@@ -38,6 +38,8 @@ typedef struct Scheduler {
   Placement *placements;  // by node id; nodes made since are never stored
   int placed;
   Sym *nested_bytes;
+  bool is_body;     // of a loop
+  Progress tracks;  // up to the last step of each
 } Scheduler;
 
 // ---- fusion.c
@@ -61,7 +63,23 @@ Operand address_of(Scheduler *s, Node *node);  // of a node that is in memory
 Operand buffer_address(Scheduler *s, Buffer *buffer);
 Operand number_operand(Sym *value);
 Step *add_step(Scheduler *s, const char *name, const Node *node, StepFunction *launch);
+bool schedule_has_only_kernels(const Schedule *schedule);    // no loop, and no MLX
 int add_operand(Scheduler *s, Step *step, Operand operand);  // gives its place among the words
+
+// ---- tracks.c
+
+// Puts the steps from `first` on one track, behind those that they depend on. They write `outputs`,
+// and any buffer that no step took before.
+void put_on_track(Scheduler *s, int first, Buffer *const *outputs, int output_count);
+// Leaves one track, unless several are worth their cost.
+void settle_tracks(Scheduler *s);
+// Whether `a` is nowhere ahead of `b`.
+bool progress_within(const Progress *a, const Progress *b);
+void progress_join(Progress *a, const Progress *b);
+
+// ---- stages.c
+
+void find_stages(Scheduler *s, const Region *region, NodeList order, Buffer *const *results);
 
 // ---- memory_plan.c
 
