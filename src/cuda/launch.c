@@ -22,6 +22,7 @@ static uint64_t operand_word(const Launch *launch, const Operand *operand) {
 }
 
 static Status launch_step(Launch *launch, const Schedule *schedule, const Step *step) {
+  if (step->condition && !sym_eval(step->condition, launch->bindings)) return OK;
   uint64_t words[1 + MAX_OPERANDS];  // a kernel's Args: the status word, then the operands
   words[0] = device_address(launch->status);
   for (int i = 0; i < step->operands.count; i++)

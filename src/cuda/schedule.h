@@ -32,6 +32,7 @@ typedef struct Buffer {
   int first_step, last_step;
   bool is_sliced;          // it holds a whole batch, of which the steps of a slice take their part
   bool is_early, is_late;  // it lives from the first step; to the last
+  bool is_common;          // any step that takes it may write it, so those keep their order
   int written;             // steps up to the last that writes it
   Progress used;           // up to the last steps that take it
 } Buffer;
@@ -68,6 +69,7 @@ struct Step {
   VEC(Operand) operands;
   VEC(Variant) variants;
   const void *data;  // for `launch`
+  Sym *condition;    // the step is left out of runs in which this is 0; NULL for none
   // Of a plain copy: the words with its two addresses. It does nothing if they are equal.
   int copy_from, copy_to;
   int track;

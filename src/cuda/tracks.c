@@ -35,7 +35,7 @@ static bool is_written(const Group *group, const Buffer *buffer) {
   if (buffer->place == IN_ARGUMENT) return group->writes_result;
   for (int i = 0; i < group->output_count; i++)
     if (group->outputs[i] == buffer) return true;
-  return !buffer->written || buffer->written > group->first;
+  return buffer->is_common || !buffer->written || buffer->written > group->first;
 }
 
 static void note_needs(const Scheduler *s, const Group *group, const Buffer *buffer,
