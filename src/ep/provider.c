@@ -2,11 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "ep/claim.h"
 #include "ep/compute.h"
 #include "ep/device_tensors.h"
 #include "ep/profiler.h"
+#include "ep/run_hooks.h"
 #include "ep/selection.h"
 #include "mlx/backend.h"
 
@@ -19,6 +21,7 @@ typedef struct {
   Gpu *gpu;
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Backend *backend;    // made when the first group is compiled
+  pid_t process;       // which made it
 } Provider;
 
 static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->name; }
@@ -39,6 +42,7 @@ static Status ensure_backend(Provider *p) {
   TRY(p->gpu ? gpu_kind.backend_create(p->gpu, &p->options, p->logger, &p->backend)
              : mlx_backend_create(&p->options, p->logger, &p->backend));
   p->backend->timeline = &p->timeline;
+  p->process = getpid();
   return OK;
 }
 
@@ -56,6 +60,16 @@ static OrtStatus *compile(OrtEp *ep, const OrtGraph **graphs, const OrtNode **fu
     out_infos[made] = NULL;
   }
   return to_ort(status);
+}
+
+static OrtStatus *on_run_start(OrtEp *ep, const OrtRunOptions *options) {
+  return to_ort(run_begin(((Provider *)ep)->process, options));
+}
+
+static OrtStatus *on_run_end(OrtEp *ep, const OrtRunOptions *options, bool sync_stream) {
+  (void)options, (void)sync_stream;
+  run_end(((Provider *)ep)->gpu, &((Provider *)ep)->timeline);
+  return NULL;
 }
 
 static bool entry_is_on(const OrtKeyValuePairs *pairs, const char *key) {
@@ -144,6 +158,8 @@ Status provider_create(const char *name, bool device_tensors, const OrtSessionOp
                                   .GetName = get_name,
                                   .GetCapability = get_capability,
                                   .Compile = compile,
+                                  .OnRunStart = on_run_start,
+                                  .OnRunEnd = on_run_end,
                                   .CreateProfiler = create_profiler,
                                   .ReleaseNodeComputeInfos = release_infos},
                          .name = strdup(name),
