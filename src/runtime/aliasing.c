@@ -1,13 +1,20 @@
 // Which results may be computed in the memory of an argument, as when a cache is both past and
 // present.
+#include "ir/gated_delta.h"
 #include "runtime/backend.h"
+
+// The value in whose memory the node may be computed, or NULL.
+static const Node *overwritten_operand(const Node *node) {
+  if (node->op == OP_PICK && node->in[0]->op == OP_GATED_DELTA)
+    return node->attrs.pick.result == DELTA_STATE ? node->in[0]->in[DELTA_STATE_OPERAND] : NULL;
+  int operand = node->op == OP_RESHAPE ? 0 : op_overwrites(node->op);
+  return operand < 0 ? NULL : node->in[operand];
+}
 
 static int overwritten_arg(const Region *region, const int *users, const Node *node) {
   bool is_updated = false;
-  for (; node->op != OP_ARG;
-       node = node->in[node->op == OP_RESHAPE ? 0 : op_overwrites(node->op)]) {
-    if (node->op != OP_RESHAPE && op_overwrites(node->op) < 0) return -1;
-    if (is_updated && users[node->id] > 1) return -1;
+  for (; node->op != OP_ARG; node = overwritten_operand(node)) {
+    if (!overwritten_operand(node) || (is_updated && users[node->id] > 1)) return -1;
     is_updated |= node->op != OP_RESHAPE;
   }
   for (int i = 0; users[node->id] == 1 && i < region->args.count; i++)
