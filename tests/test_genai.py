@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import DEVICE, F32, I32, I64, MICROSOFT, ints, node, normal, tensor
+from onnxruntime_ep_mlx import _genai
 
 import onnx
 
@@ -111,6 +112,29 @@ def test_rewinding_beside_another_generator(tiny, shares):
     first.rewind_to(4)
     first.append_tokens([40, 41])
     harness.assert_close(forced(first, [42]), forced(start(theirs, [*PROMPT[:4], 40, 41]), [42]), 1e-3)
+
+
+def test_generators_one_after_another(tiny):
+    """Each is likely to get the memory of the one before."""
+    ours, theirs = (mlx_ep.genai_model(tiny, device=device) for device in (DEVICE, "off"))
+    for prompt in (PROMPT, [7, 8], PROMPT[::-1]):
+        harness.assert_close(*(forced(start(model, prompt), [20, 21]) for model in (ours, theirs)), 1e-3)
+
+
+def test_a_token_that_genai_skips_is_an_error(tiny):
+    generator = start(mlx_ep.genai_model(tiny, device=DEVICE), PROMPT, min_length=20)
+    generator.generate_next_token()
+    with pytest.raises(RuntimeError, match=r"skip row 5.*get_logits"):
+        generator.append_tokens([7, 8])
+
+
+def test_a_huge_context_is_not_allocated_at_once(tiny, tmp_path):
+    config = json.loads((tiny / "genai_config.json").read_text())
+    config["model"]["context_length"] = config["search"]["max_length"] = 1 << 20
+    config["model"]["decoder"]["num_hidden_layers"] = 1 << 20
+    (tmp_path / "genai_config.json").write_text(json.dumps(config))
+    assert _genai._cache_settings(tmp_path) == {"search": {"past_present_share_buffer": False}}
+    assert _genai._cache_settings(tiny) == {}
 
 
 def test_a_session_beside_genai(tiny, random):

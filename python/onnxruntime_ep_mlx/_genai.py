@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from ._status import status
 
 CONFIG = "genai_config.json"
 PAGED_TOKENS = 8192
+CACHE_SIZES = ("num_hidden_layers", "num_key_value_heads", "head_size")
+MOST_BYTES_OF_KEY_AND_VALUE = 8
 
 
 def genai() -> Any:
@@ -54,12 +57,21 @@ def _read_config(folder: Path) -> Any:
         raise ValueError(f"{folder / CONFIG} is not JSON: {error}") from error
 
 
+def _shared_cache_fits(config: Any) -> bool:
+    """genai fills a shared cache with zeros up to `max_length`, which is often the model's whole context."""
+    model = config.get("model", {})
+    tokens = config.get("search", {}).get("max_length") or model.get("context_length", 0)
+    sizes = (model.get("decoder", {}).get(name, 0) for name in CACHE_SIZES)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return bool(tokens * math.prod(sizes) * MOST_BYTES_OF_KEY_AND_VALUE <= memory // 2)
+
+
 def _cache_settings(folder: Path) -> dict[str, Any]:
-    """genai's cache is host memory, which each step reads and writes whole, so it should be small."""
-    model, pages = _read_config(folder).get("model", {}), paging(folder)
+    config, pages = _read_config(folder), paging(folder)
+    model = config.get("model", {})
     if pages is None:
-        has_fixed_size = "sliding_window" in model.get("decoder", {})
-        return {} if has_fixed_size else {"search": {"past_present_share_buffer": False}}
+        keeps_its_setting = "sliding_window" in model.get("decoder", {}) or _shared_cache_fits(config)
+        return {} if keeps_its_setting else {"search": {"past_present_share_buffer": False}}
     tokens = min(model.get("context_length", PAGED_TOKENS), PAGED_TOKENS)
     blocks = pages.get("num_blocks") or -(-tokens // (pages.get("block_size") or 256))
     return {"engine": {"dynamic_batching": {"num_blocks": blocks}}}
@@ -76,6 +88,8 @@ def genai_model(folder: str | os.PathLike[str], **options: Any) -> Any:
     config.clear_providers()
     if found.policy != "off":
         config.append_provider(EP_NAME)
-        for name, value in as_text(options).items():
+        # Only the model writes to genai's key and value caches.
+        mirror = {} if os.environ.get("ONNXRUNTIME_EP_MLX_KV_CACHE", "").strip() else {"kv_cache": "mirror"}
+        for name, value in (mirror | as_text(options)).items():
             config.set_provider_option(EP_NAME, name, value)
     return og.Model(config)

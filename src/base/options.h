@@ -20,6 +20,7 @@ typedef struct Options {
   int64_t cache_limit_bytes;
   int64_t memory_limit_bytes;
   bool device_tensors, device_tensors_is_given;
+  KvCache kv_cache;
   bool verbose;
   bool claim_debug;
   char dump_ir[MAX_OPTION_PATH];
@@ -28,7 +29,6 @@ typedef struct Options {
   int64_t gpu_capture_eval;
   // Accepted, so that programs which set them run; nothing depends on them yet.
   int64_t wired_limit_bytes;
-  KvCache kv_cache;
 } Options;
 
 typedef struct OptionEntry {

@@ -18,6 +18,10 @@ typedef struct Memory {
   bool on_device;
 } Memory;
 
+static inline bool overlap(Memory a, Memory b) {
+  return (char *)a.data < (char *)b.data + b.bytes && (char *)b.data < (char *)a.data + a.bytes;
+}
+
 typedef struct Call {
   Bindings *bindings;
   // As the region lists them, aligned to 16 bytes on the device. A result overlaps nothing, unless
@@ -66,7 +70,8 @@ struct Backend {
   const BackendMethods *methods;
   Options options;
   Logger logger;
-  Timeline *timeline;  // the session's; set by whoever creates the back end
+  Timeline *timeline;        // the session's; set by whoever creates the back end
+  bool updates_host_memory;  // a result in the place of a host argument costs only what changes
 };
 
 // With trace_fine each node is a segment of its own, so that it can be timed.

@@ -5,11 +5,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-Status frame_create(Backend *backend, int slot_count, Frame **out_frame) {
+#include "runtime/cache_run.h"
+#include "runtime/host_call.h"
+
+Status frame_create(Backend *backend, Mirrors *mirrors, int slot_count, Frame **out_frame) {
   Frame *frame = calloc(1, sizeof *frame);
   if (!frame) return out_of_memory();
   frame->backend = backend;
+  frame->mirrors = mirrors;
   frame->device.methods = backend->methods;
+  frame->device.spare = &frame->spare;
   frame->slots = calloc(slot_count, sizeof *frame->slots);
   frame->fresh = calloc(slot_count, sizeof *frame->fresh);
   frame->filled = calloc(slot_count, sizeof *frame->filled);
@@ -24,6 +29,7 @@ Status frame_create(Backend *backend, int slot_count, Frame **out_frame) {
 
 void frame_destroy(Frame *frame) {
   if (frame->device.frame) frame->device.methods->frame_destroy(frame->device.frame);
+  while (frame->spare.count) free(frame->spare.items[--frame->spare.count]);
   bindings_deinit(&frame->bindings);
   free(frame->slots);
   free(frame->fresh);
@@ -58,7 +64,7 @@ static Status reserve(Frame *frame, int count) {
   return frame->capacity ? OK : out_of_memory();
 }
 
-static Tensor *input_tensor(Frame *frame, const Plan *plan, int index) {
+Tensor *frame_input(Frame *frame, const Plan *plan, int index) {
   const PlanTensor *input = &plan->tensors.items[index];
   return frame->slots[input->slot].items[sym_eval(input->item, &frame->bindings)];
 }
@@ -66,14 +72,15 @@ static Tensor *input_tensor(Frame *frame, const Plan *plan, int index) {
 static Status create_result(Frame *frame, const Plan *plan, const PlanResult *result,
                             const ProgramIo *io, Tensor **out_tensor) {
   if (result->source == FROM_INPUT) {
-    (*out_tensor = input_tensor(frame, plan, result->index))->references++;
+    (*out_tensor = frame_input(frame, plan, result->index))->references++;
     return OK;
   }
   int64_t dims[MAX_RANK];
   shape_eval(&result->shape, &frame->bindings, dims);
-  TRY(tensor_create(result->dtype, result->shape.rank, dims, out_tensor));
+  TRY(tensor_create(&frame->spare, result->dtype, result->shape.rank, dims, out_tensor));
   Tensor *tensor = *out_tensor;
   tensor->hints = result->hints;
+  if (result->window) return OK;
   if (result->output >= 0)
     return io->output(io->context, result->output, dims, tensor->rank, &tensor->memory);
   return tensor_allocate(&frame->device, tensor, result->source == FROM_DEVICE && !result->to_host);
@@ -82,14 +89,14 @@ static Status create_result(Frame *frame, const Plan *plan, const PlanResult *re
 // Whether the back end cannot write a caller's output where it is.
 static bool needs_detour(const Frame *frame, const Plan *plan, const PlanResult *result,
                          Memory memory) {
-  if (result->output < 0 || (!memory.on_device && frame->device.methods->stages_host_memory))
+  if ((result->output < 0 && !result->window) ||
+      (!memory.on_device && frame->device.methods->stages_host_memory))
     return false;
-  const char *start = memory.data;
+  if (result->window) return plan->overwritten[result->index] < 0;
   for (int i = 0; i < plan->arg_tensors.count; i++) {
-    const Memory *arg = &frame->memories[i];
-    bool overlaps =
-        start < (char *)arg->data + arg->bytes && (char *)arg->data < start + memory.bytes;
-    if (overlaps && (start != arg->data || plan->overwritten[result->index] != i)) return true;
+    Memory arg = frame->memories[i];
+    if (overlap(memory, arg) && (memory.data != arg.data || plan->overwritten[result->index] != i))
+      return true;
   }
   return !is_aligned(memory);
 }
@@ -165,13 +172,16 @@ static void note_segment(const Frame *frame, const Plan *plan, int64_t start, in
                        {{"node", node->name}, {"shapes", shapes}, {"dtype", dtype}}});
 }
 
-static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
+static Status fill_results(Frame *frame, const Plan *plan, const Memory *supplied) {
   Memory *args = frame->memories, *results = args + plan->arg_tensors.count;
-  for (int i = 0; i < plan->arg_tensors.count; i++)
-    args[i] = input_tensor(frame, plan, plan->arg_tensors.items[i])->memory;
+  for (int i = 0; i < plan->arg_tensors.count; i++) {
+    int index = plan->arg_tensors.items[i], past_tensors = index - plan->tensors.count;
+    args[i] = past_tensors < 0 ? frame_input(frame, plan, index)->memory : supplied[past_tensors];
+  }
   for (int i = 0; i < plan->results.count; i++) {
+    const int *window = plan->results.items[i].window;
+    if (window) frame->results[i]->memory = supplied[*window];
     results[i] = (Memory){0};
-    TRY(create_result(frame, plan, &plan->results.items[i], io, &frame->results[i]));
   }
   int64_t start = span_begin(frame->backend->timeline), device_time = -1;
   Status status =
@@ -181,6 +191,14 @@ static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *i
     status =
         deliver_result(frame, &plan->results.items[i], frame->results[i]->memory, results, status);
   return status;
+}
+
+static Status compute_results(Frame *frame, const Plan *plan, const ProgramIo *io) {
+  for (int i = 0; i < plan->results.count; i++)
+    TRY(create_result(frame, plan, &plan->results.items[i], io, &frame->results[i]));
+  CacheRun caches;
+  Status status = caches_open(&caches, frame, plan);
+  return caches_close(&caches, status ? status : fill_results(frame, plan, caches.supplied));
 }
 
 static bool grows_in_place(const PlanSlot *output) {
@@ -215,36 +233,6 @@ static Status update_slots(Frame *frame, const Plan *plan) {
   return OK;
 }
 
-// Takes over the data of `made`.
-static Status adopt(Frame *frame, int slot_number, HostTensor *made) {
-  Slot *slot = frame_slot(frame, slot_number);
-  slot_reset(&frame->device, slot, VALUE_TENSOR);
-  Tensor *tensor;
-  TRY(slot_create_tensor(slot, made->dtype, made->rank, made->dims, &tensor));
-  for (int i = 0; i < made->rank; i++) tensor->hints.dims[i] = UINT32_MAX;
-  tensor->memory.data = made->data;
-  tensor->capacity = tensor->memory.bytes + 1;
-  made->data = NULL;
-  return OK;
-}
-
-static Status call_host(Frame *frame, const HostCall *call, int end_slot) {
-  HostTensor inputs[MAX_SAVED], outputs[MAX_SAVED] = {0};
-  int first_output = end_slot - call->outputs;
-  for (int i = 0; i < call->inputs; i++) {
-    const Tensor *tensor = frame->slots[first_output - call->inputs + i].items[0];
-    inputs[i] =
-        (HostTensor){.dtype = tensor->dtype, .rank = tensor->rank, .data = tensor->memory.data};
-    memcpy(inputs[i].dims, tensor->dims, sizeof tensor->dims);
-  }
-  Status status = call->function(call->settings, inputs, outputs);
-  for (int i = 0; i < call->outputs; i++) {
-    if (!status) status = adopt(frame, first_output + i, &outputs[i]);
-    free(outputs[i].data);
-  }
-  return status;
-}
-
 Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const ProgramIo *io) {
   TRY(reserve(frame, plan->arg_tensors.count + plan->results.count));
   Status status = compute_results(frame, plan, io);
@@ -256,6 +244,6 @@ Status frame_run_plan(Frame *frame, const Plan *plan, const Code *code, const Pr
     frame->results[i] = NULL;
   }
   if (status || !plan->host_call.function) return status;
-  return annotate(call_host(frame, &plan->host_call, code->saved_slot + plan->next.saved), "%s",
+  return annotate(run_host_call(frame, &plan->host_call, code->saved_slot + plan->next.saved), "%s",
                   plan->host_call_label);
 }

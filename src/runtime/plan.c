@@ -119,8 +119,9 @@ static void set_arguments(Plan *plan, bool used_only) {
   bool *used = NEW(g->arena, bool, g->node_count);
   NodeList order = region_order(g, &plan->region);
   FOR_EACH (node, order) used[(*node)->id] = true;
-  for (int i = 0; i < plan->tensors.count; i++) {
-    Node *arg = plan->tensors.items[i].arg;
+  for (int i = 0; i < plan->tensors.count + plan->supplied.count; i++) {
+    Node *arg = i < plan->tensors.count ? plan->tensors.items[i].arg
+                                        : plan->supplied.items[i - plan->tensors.count];
     if (!arg || (used_only && !used[arg->id])) continue;
     VEC_PUSH(g->arena, plan->region.args, arg);
     VEC_PUSH(g->arena, plan->arg_tensors, i);
@@ -204,6 +205,7 @@ static bool bind(const Sym *sym, int64_t value, bool sets, Bindings *bindings) {
 
 static bool bind_tensor(const PlanTensor *expected, const Tensor *tensor, Bindings *bindings) {
   if (tensor->dtype != expected->dtype || tensor->rank != expected->shape.rank) return false;
+  if (expected->on_host && tensor->memory.on_device) return false;
   int64_t count = 1;
   for (int i = 0; i < tensor->rank; i++) {
     int64_t size = tensor->dims[i];
@@ -235,5 +237,9 @@ bool plan_bind(const Plan *plan, const Slot *slots, Bindings *bindings) {
     if (item < 0 || item >= slot->count || !bind_tensor(tensor, slot->items[item], bindings))
       return false;
   }
+  FOR_EACH (group, plan->cache_groups)
+    if (group->total)
+      bindings->variables[sym_as_atom(group->window_rows)->variable] =
+          cache_window_rows(sym_eval(group->total, bindings), sym_eval(group->capacity, bindings));
   return true;
 }

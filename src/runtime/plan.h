@@ -3,6 +3,7 @@
 // inputs and satisfy its guards. Once compiled it does not change, and any thread may run it.
 #pragma once
 
+#include "runtime/caches.h"
 #include "runtime/code.h"
 #include "runtime/slots.h"
 #include "runtime/weights.h"
@@ -21,6 +22,7 @@ typedef struct PlanTensor {
   uint32_t binds;  // the axes that set their variable; the others must equal theirs
   Sym **elements;  // if the plan reads it on the host
   Node *arg;       // if the device may read it
+  bool on_host;    // if the run reads it there
 } PlanTensor;
 
 typedef struct PlanSlot {
@@ -34,7 +36,7 @@ typedef struct PlanSlot {
   const HeldSequence *held;
 } PlanSlot;
 
-typedef enum { FROM_DEVICE, FROM_HOST, FROM_INPUT } ResultSource;
+typedef enum { FROM_DEVICE, FROM_HOST, FROM_INPUT, FROM_CACHE } ResultSource;
 
 typedef struct PlanResult {
   Node *node;
@@ -44,7 +46,8 @@ typedef struct PlanResult {
   bool to_host;
   int output;  // the program's output that it is, or -1
   ResultSource source;
-  int index;  // among the region's results, or the plan's tensors
+  int index;          // among the region's results, or the plan's tensors
+  const int *window;  // if it updates a cache's window: that, among the supplied arguments
 } PlanResult;
 
 typedef struct Plan {
@@ -53,6 +56,8 @@ typedef struct Plan {
   Point start, next;
   VEC(PlanSlot) inputs;
   VEC(PlanTensor) tensors;
+  VEC(CacheGroup) cache_groups;
+  NodeList supplied;  // arguments that each run makes for them
   VEC(PlanResult) results;
   VEC(PlanSlot) outputs;
   VEC(int) finished;   // slots that nothing needs afterwards
@@ -62,7 +67,7 @@ typedef struct Plan {
   const OnnxNode *timed_node;  // with `traces_each_node`
 
   Region region;
-  VEC(int) arg_tensors;    // for each argument of the region
+  VEC(int) arg_tensors;    // for each argument of the region; the supplied ones follow `tensors`
   const int *overwritten;  // for each result of the region
   Executable *executable;  // NULL if the device has nothing to do
   VEC(Constant *) tables;

@@ -17,6 +17,7 @@ struct Program {
   Arena arena;
   const OnnxModel *model;
   PlanCache cache;
+  Mirrors mirrors;
   Hints *input_hints;
   uint64_t entropy;
   _Atomic(uint64_t) draws;
@@ -65,6 +66,7 @@ Status program_create(Arena *arena, const OnnxModel *model, Backend *backend,
   *program = (Program){.arena = *arena,
                        .model = model,
                        .cache.context.backend = backend,
+                       .mirrors = {backend, PTHREAD_MUTEX_INITIALIZER},
                        .pool_lock = PTHREAD_MUTEX_INITIALIZER,
                        .frame_returned = PTHREAD_COND_INITIALIZER};
   *arena = (Arena){0};
@@ -80,6 +82,7 @@ void program_destroy(Program *program) {
     next = frame->next;
     frame_destroy(frame);
   }
+  mirrors_deinit(&program->mirrors);
   plan_cache_deinit(&program->cache);
   weights_deinit(&program->cache.context.weights, program->cache.context.backend);
   arena_deinit(&program->arena);
@@ -95,7 +98,8 @@ static Status lease_frame(Program *program, Frame **out_frame) {
   *out_frame = program->idle;
   if (program->idle) {
     program->idle = program->idle->next;
-  } else if (!(status = frame_create(shared->backend, shared->code.lives.count, out_frame))) {
+  } else if (!(status = frame_create(shared->backend, &program->mirrors, shared->code.lives.count,
+                                     out_frame))) {
     program->frame_count++;
   }
   pthread_mutex_unlock(&program->pool_lock);
@@ -120,7 +124,10 @@ static Status add_input_tensor(void *context, const HostTensor *given, bool on_d
   const InputSink *sink = context;
   Tensor *tensor;
   DType dtype = dtype_bits(given->dtype) < 8 ? given->dtype : dtype_carrier(given->dtype);
-  TRY(slot_create_tensor(sink->slot, dtype, given->rank, given->dims, &tensor));
+  TRY(tensor_create(sink->device->spare, dtype, given->rank, given->dims, &tensor));
+  Status status = slot_push(sink->slot, tensor);
+  tensor_release(sink->device, tensor);
+  TRY(status);
   tensor->hints = *sink->hints;
   Memory memory = {given->data, tensor->memory.bytes, on_device};
   if (is_aligned(memory)) {
@@ -142,7 +149,7 @@ static Status set_inputs(Program *program, Frame *frame, const ProgramIo *io, ui
   }
   Slot *slot = frame_slot(frame, program->cache.context.code.token_slot);
   slot->kind = VALUE_TENSOR;
-  return add_input_tensor(&(InputSink){slot, &(Hints){.symbolic = false}},
+  return add_input_tensor(&(InputSink){slot, &(Hints){.symbolic = false}, &frame->device},
                           &(HostTensor){U64, 1, {2}, token}, false);
 }
 

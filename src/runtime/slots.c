@@ -3,14 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor **out_tensor) {
-  Tensor *tensor = *out_tensor = calloc(1, sizeof *tensor);
+Status tensor_create(SpareTensors *spare, DType dtype, int rank, const int64_t *dims,
+                     Tensor **out_tensor) {
+  Tensor *tensor = *out_tensor =
+      spare && spare->count ? spare->items[--spare->count] : malloc(sizeof *tensor);
   if (!tensor) return out_of_memory();
+  *tensor = (Tensor){.references = 1, .dtype = dtype, .rank = rank};
   int64_t count = 1;
   for (int i = 0; i < rank; i++) count *= tensor->dims[i] = dims[i];
-  tensor->references = 1;
-  tensor->dtype = dtype;
-  tensor->rank = rank;
   tensor->memory.bytes = dtype_bytes(dtype, count);
   return OK;
 }
@@ -32,7 +32,11 @@ void tensor_release(const Device *device, Tensor *tensor) {
   } else if (tensor->capacity) {
     free(tensor->memory.data);
   }
-  free(tensor);
+  if (device->spare->count == COUNT_OF(device->spare->items)) {
+    free(tensor);
+  } else {
+    device->spare->items[device->spare->count++] = tensor;
+  }
 }
 
 void slot_clear(const Device *device, Slot *slot) {
@@ -61,7 +65,7 @@ Status slot_push(Slot *slot, Tensor *tensor) {
 
 Status slot_create_tensor(Slot *slot, DType dtype, int rank, const int64_t *dims,
                           Tensor **out_tensor) {
-  TRY(tensor_create(dtype, rank, dims, out_tensor));
+  TRY(tensor_create(NULL, dtype, rank, dims, out_tensor));
   Status status = slot_push(slot, *out_tensor);
   if (status) {
     free(*out_tensor);

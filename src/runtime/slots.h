@@ -29,18 +29,26 @@ typedef struct Slot {
   Tensor *single;  // `items` points here when there is one
 } Slot;
 
-// Where a run's tensors get their device memory.
+// Released tensors, kept for the next run: a decoder has hundreds.
+typedef struct SpareTensors {
+  Tensor *items[512];
+  int count;
+} SpareTensors;
+
+// Where a run's tensors get their memory.
 typedef struct Device {
   const BackendMethods *methods;
   DeviceFrame *frame;
+  SpareTensors *spare;
 } Device;
 
 static inline bool is_aligned(Memory memory) {
   return !memory.on_device || !memory.bytes || (uintptr_t)memory.data % 16 == 0;
 }
 
-// With one reference, and no memory yet.
-MUST_USE Status tensor_create(DType dtype, int rank, const int64_t *dims, Tensor **out_tensor);
+// With one reference, and no memory yet. `spare` may be NULL.
+MUST_USE Status tensor_create(SpareTensors *spare, DType dtype, int rank, const int64_t *dims,
+                              Tensor **out_tensor);
 MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);
 void tensor_release(const Device *device, Tensor *tensor);  // accepts NULL
 

@@ -19,7 +19,7 @@ static void trace_node(Tracer *t, const Instruction *instruction) {
   l->outputs = NEW(t->g->arena, Value, node->outputs.count);
   for (int i = 0; i < node->inputs.count; i++)
     l->inputs[i] = traced_value(t, node->inputs.items[i]);
-  instruction->op->lower(l);
+  lower_with_caches(t, instruction->op);
   for (int i = 0; i < node->outputs.count; i++) {
     const OnnxValue *result = node->outputs.items[i];
     if (result && !l->outputs[i].kind && !result->type.is_optional)

@@ -4,7 +4,7 @@
 
 // ---- Inputs
 
-static const Tensor *tensor_of(const Tracer *t, const PlanTensor *input) {
+const Tensor *input_tensor(const Tracer *t, const PlanTensor *input) {
   return t->slots[input->slot].items[input->item->value];
 }
 
@@ -24,7 +24,7 @@ static void describe_sizes(Tracer *t, const Tensor *tensor, PlanTensor *input) {
 
 static Node *read_elements(Tracer *t, PlanTensor *input, uint64_t constants) {
   Graph *g = t->g;
-  const Tensor *tensor = tensor_of(t, input);
+  const Tensor *tensor = input_tensor(t, input);
   for (int i = 0; i < tensor->rank; i++) guard_value(g, input->shape.dim[i]);
   if (!input->elements) {
     int64_t count = shape_count_now(&input->shape);
@@ -42,7 +42,7 @@ static Node *read_elements(Tracer *t, PlanTensor *input, uint64_t constants) {
   return ir_host(g, tensor->dtype, input->shape, input->elements);
 }
 
-static PlanTensor *input_of(const Tracer *t, const Node *arg) {
+PlanTensor *traced_input(const Tracer *t, const Node *arg) {
   const int *index =
       arg->op == OP_ARG ? map_get(&t->tensors_by_arg, &arg->id, sizeof arg->id) : NULL;
   return index ? &t->plan->tensors.items[*index] : NULL;
@@ -50,8 +50,9 @@ static PlanTensor *input_of(const Tracer *t, const Node *arg) {
 
 static Node *arg_to_host(void *context, Node *arg, bool commit) {
   Tracer *t = context;
-  PlanTensor *input = input_of(t, arg);
-  if (!input || tensor_of(t, input)->memory.on_device || dtype_bits(input->dtype) < 8) return NULL;
+  PlanTensor *input = traced_input(t, arg);
+  if (!input || input_tensor(t, input)->memory.on_device || dtype_bits(input->dtype) < 8)
+    return NULL;
   return commit ? read_elements(t, input, 0) : arg;
 }
 
@@ -142,11 +143,13 @@ static Hints hints_for(const Node *node, const Binding *binding, int item) {
   return hints;
 }
 
-static int add_result(Tracer *t, PlanResult result) {
+int add_result(Tracer *t, PlanResult result) {
   Plan *plan = t->plan;
-  const PlanTensor *input = input_of(t, result.node);
+  const PlanTensor *input = traced_input(t, result.node);
   if (result.node->op == OP_HOST) {
     result.source = FROM_HOST;
+  } else if (result.output >= 0 && take_cache_output(t, result.node)) {
+    result.source = FROM_CACHE;
   } else if (input && !result.to_host) {
     result.source = FROM_INPUT;
     result.index = (int)(input - plan->tensors.items);
@@ -222,4 +225,5 @@ void end_program(Tracer *t, const OnnxValues *outputs) {
     add_result(t, (PlanResult){dtype_bits(dtype) < 8 ? pack_storage(t->g, node, dtype) : node,
                                dtype, node->shape, .to_host = true, .output = i});
   }
+  add_cache_results(t);
 }

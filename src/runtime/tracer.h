@@ -34,6 +34,9 @@ Value slot_value(Tracer *t, int slot);
 Value traced_value(Tracer *t, const OnnxValue *value);  // VALUE_NONE for NULL
 Binding *set_slot(Tracer *t, int slot, Value value);
 void set_value(Tracer *t, const OnnxValue *target, Value value);  // accepts NULL
+PlanTensor *traced_input(const Tracer *t, const Node *arg);       // NULL if the node is none
+const Tensor *input_tensor(const Tracer *t, const PlanTensor *input);
+int add_result(Tracer *t, PlanResult result);
 // These two end the segment. Inside a region they raise STATUS_STOP.
 void end_segment(Tracer *t, Point next);
 void end_program(Tracer *t, const OnnxValues *outputs);
@@ -43,6 +46,14 @@ void end_program(Tracer *t, const OnnxValues *outputs);
 // Traces instructions until `t->at` reaches `end` or the segment ends.
 void trace_until(Tracer *t, int end);
 static inline void go_to(Tracer *t, int instruction) { t->at = (Point){instruction, 0}; }
+
+// ---- trace_caches.c
+
+// Lowers the current node, with windows for any caches that it keeps in the caller's memory.
+void lower_with_caches(Tracer *t, const OnnxOp *op);
+// Whether the next result, which is an output, is such a cache.
+bool take_cache_output(Tracer *t, const Node *node);
+void add_cache_results(Tracer *t);  // after the outputs
 
 // ---- trace_control.c
 
