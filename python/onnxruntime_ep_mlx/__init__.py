@@ -6,6 +6,7 @@ session = mlx_ep.InferenceSession("model.onnx")
 """
 
 from . import distributed
+from ._binding import bind_cuda_tensors
 from ._explain import Explanation, explain
 from ._genai import genai_model
 from ._library import counters, get_library_path, library_path, vendor, version
@@ -40,6 +41,7 @@ __all__ = [
     "Status",
     "__version__",
     "append_to_session_options",
+    "bind_cuda_tensors",
     "clear_cache",
     "counters",
     "cuda_is_available",

@@ -1,10 +1,20 @@
 #include "cuda/tensors.h"
 
+#include "cuda/pinned.h"
+
 // Of freed memory, if no session has opened the GPU yet.
 enum { KEPT_BYTES = 256 << 20 };
 
+// Opening takes a lock and a system call, and a run may come here ten times.
+static Status open_once(Gpu *gpu) {
+  static _Thread_local const Gpu *opened;
+  if (opened != gpu) TRY(gpu_open(gpu, KEPT_BYTES));
+  opened = gpu;
+  return OK;
+}
+
 static Status enter(Gpu *gpu) {
-  TRY(gpu_open(gpu, KEPT_BYTES));
+  TRY(open_once(gpu));
   return gpu_enter(gpu);
 }
 
@@ -14,13 +24,34 @@ static Status wait_and_leave(Status status) {
   return status;
 }
 
-Status gpu_tensor_allocate(Gpu *gpu, size_t bytes, void **out_device) {
+Status gpu_await_others(Gpu *gpu) {
+  TRY(enter(gpu));
+  Status status = CU(cuStreamSynchronize, CU_STREAM_LEGACY);
+  gpu_leave();
+  return status;
+}
+
+bool gpu_tensor_is_near_host(const void *device) { return pinned_contains(device, 1); }
+
+Status gpu_tensor_allocate(Gpu *gpu, size_t bytes, bool near_host, void **out_device) {
+  if (near_host) {
+    TRY(open_once(gpu));
+    pinned_enable(gpu);
+    if (gpu_tensor_is_near_host(*out_device = pinned_allocate(bytes))) return OK;
+    pinned_free(*out_device);
+    *out_device = NULL;
+  }
   TRY(enter(gpu));
   return wait_and_leave(CU(cuMemAllocFromPoolAsync, (CUdeviceptr *)out_device, bytes, gpu->pool,
                            CU_STREAM_PER_THREAD));
 }
 
 void gpu_tensor_free(Gpu *gpu, void *device) {
+  if (gpu_tensor_is_near_host(device)) {
+    status_free(gpu_await_others(gpu));
+    pinned_free(device);
+    return;
+  }
   Status status = enter(gpu);
   status_free(
       status ? status

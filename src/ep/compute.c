@@ -1,10 +1,10 @@
 #include "ep/compute.h"
-#include "cpu/workers.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/explanation.h"
+#include "cpu/workers.h"
 #include "ep/device_tensors.h"
 #include "ep/import.h"
 #include "runtime/program.h"
@@ -20,9 +20,10 @@ typedef struct {
   // ONNX Runtime hands out the elements of a sequence as copies, which must last for the run.
   OrtValue **copies;
   size_t copy_count;
+  bool has_waited;  // for other users of device tensors
 } Invocation;
 
-static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
+static Status read_tensor(Invocation *call, const OrtValue *value, AddTensor *add, void *sink) {
   ONNXTensorElementDataType element;
   const int64_t *dims;
   size_t rank;
@@ -32,7 +33,8 @@ static Status read_tensor(const OrtValue *value, AddTensor *add, void *sink) {
   HostTensor tensor = {.dtype = dtype_from_ort(element), .rank = (int)rank};
   for (size_t i = 0; i < rank; i++) tensor.dims[i] = dims[i];
   TRY(ORT(GetTensorData, value, (const void **)&tensor.data));
-  return add(sink, &tensor, is_device_tensor(value));
+  if (!call->has_waited) TRY(await_device_tensor(value, &call->has_waited));
+  return add(sink, &tensor, is_on_device(value, tensor.data));
 }
 
 static Status read_sequence(Invocation *call, const OrtValue *value, AddTensor *add, void *sink) {
@@ -46,7 +48,7 @@ static Status read_sequence(Invocation *call, const OrtValue *value, AddTensor *
   call->copies = copies;
   for (size_t i = 0; i < count; i++) {
     TRY(ORT(GetValue, value, (int)i, allocator, &copies[call->copy_count]));
-    TRY(read_tensor(copies[call->copy_count++], add, sink));
+    TRY(read_tensor(call, copies[call->copy_count++], add, sink));
   }
   return OK;
 }
@@ -60,18 +62,22 @@ static Status read_input(void *context, int index, AddTensor *add, void *sink,
   if (value) TRY(ORT(HasValue, value, &is_present));
   if (is_present) TRY(ORT(IsTensor, value, &is_tensor));
   *out_kind = is_tensor ? VALUE_TENSOR : is_present ? VALUE_SEQUENCE : VALUE_NONE;
-  return is_tensor    ? read_tensor(value, add, sink)
+  return is_tensor    ? read_tensor(call, value, add, sink)
          : is_present ? read_sequence(call, value, add, sink)
                       : OK;
 }
 
 static Status make_output(void *context, int index, const int64_t *dims, int rank,
                           Memory *out_memory) {
-  const Invocation *call = context;
+  Invocation *call = context;
   OrtValue *value;
-  TRY(ORT(KernelContext_GetOutput, call->context, index, dims, rank, &value));
-  out_memory->on_device = is_device_tensor(value);
-  return ORT(GetTensorMutableData, value, &out_memory->data);
+  expect_output(true);
+  Status status = ORT(KernelContext_GetOutput, call->context, index, dims, rank, &value);
+  expect_output(false);
+  TRY(status);
+  TRY(ORT(GetTensorMutableData, value, &out_memory->data));
+  out_memory->on_device = is_on_device(value, out_memory->data);
+  return call->has_waited ? OK : await_device_tensor(value, &call->has_waited);
 }
 
 // It fails only without a task to run.

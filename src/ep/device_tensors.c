@@ -10,6 +10,16 @@ typedef struct {
   Gpu *gpu;
 } DeviceMemory;
 
+// Lengths and token ids are often needed on the host, and cost less to write there.
+enum { MOST_NEAR_HOST = 1 << 10, MOST_OUTPUT_NEAR_HOST = 4 << 20 };
+
+// For an output that the caller wants on the host, ONNX Runtime asks us for a device tensor, and
+// copies it afterwards. So an output with the size of the last download is made near the host.
+static _Thread_local size_t downloaded_bytes;
+static _Thread_local bool is_output;
+
+void expect_output(bool is_expected) { is_output = is_expected; }
+
 // By device id. They are set while the library is registered.
 static DeviceMemory memories[MAX_GPUS];
 
@@ -21,9 +31,12 @@ static Gpu *separate_gpu(const DeviceMemory *memory) {
 static void *allocate(OrtAllocator *allocator, size_t bytes) {
   Gpu *gpu = separate_gpu((DeviceMemory *)allocator);
   if (!gpu) return malloc(bytes + 1);
-  void *device = NULL;
-  status_free(
-      gpu_kind.memory->tensor_allocate(gpu, bytes + 1, &device));  // ONNX Runtime reports a NULL
+  bool will_be_downloaded =
+      is_output && bytes == downloaded_bytes && bytes <= MOST_OUTPUT_NEAR_HOST;
+  if (will_be_downloaded) downloaded_bytes = 0;
+  void *device = NULL;  // ONNX Runtime reports a NULL
+  status_free(gpu_kind.memory->tensor_allocate(
+      gpu, bytes + !bytes, will_be_downloaded || bytes <= MOST_NEAR_HOST, &device));
   return device;
 }
 
@@ -62,20 +75,38 @@ bool has_device_memory(const Gpu *gpu) {
   return memory_for(gpu)->info && memory_for(gpu)->gpu == gpu;
 }
 
+// Ours on that device, which may also be named as its vendor's, as PyTorch's tensors are.
 static DeviceMemory *memory_of(const OrtMemoryDevice *device) {
-  if (!device || ort_ep->MemoryDevice_GetDeviceType(device) != OrtMemoryInfoDeviceType_GPU ||
-      ort_ep->MemoryDevice_GetVendorId(device) != VENDOR_ID)
+  if (!device || ort_ep->MemoryDevice_GetDeviceType(device) != OrtMemoryInfoDeviceType_GPU)
     return NULL;
   DeviceMemory *memory = &memories[ort_ep->MemoryDevice_GetDeviceId(device) % MAX_GPUS];
-  return memory->info ? memory : NULL;
+  uint32_t vendor = ort_ep->MemoryDevice_GetVendorId(device);
+  bool is_same_gpu = vendor == gpu_kind.vendor_id && separate_gpu(memory);
+  return memory->info && (vendor == VENDOR_ID || is_same_gpu) ? memory : NULL;
+}
+
+static bool is_ours(const OrtMemoryDevice *device) {
+  return memory_of(device) && ort_ep->MemoryDevice_GetVendorId(device) == VENDOR_ID;
 }
 
 OrtAllocator *device_allocator(const OrtMemoryInfo *info) {
   return (OrtAllocator *)memory_of(ort_ep->MemoryInfo_GetMemoryDevice(info));
 }
 
-bool is_device_tensor(const OrtValue *value) {
+static DeviceMemory *memory_of_value(const OrtValue *value) {
   return memory_of(ort_ep->Value_GetMemoryDevice(value));
+}
+
+bool is_on_device(const OrtValue *value, const void *data) {
+  const DeviceMemory *memory = memory_of_value(value);
+  return memory && !(separate_gpu(memory) && gpu_kind.memory->is_near_host(data));
+}
+
+Status await_device_tensor(const OrtValue *value, bool *out_has_waited) {
+  const DeviceMemory *memory = memory_of_value(value);
+  if (!memory) return OK;
+  *out_has_waited = true;
+  return separate_gpu(memory) ? gpu_kind.memory->await_others(memory->gpu) : OK;
 }
 
 static bool is_reachable(const OrtMemoryDevice *device) {
@@ -86,12 +117,12 @@ static bool is_reachable(const OrtMemoryDevice *device) {
 static bool can_copy(const OrtDataTransferImpl *transfer, const OrtMemoryDevice *from,
                      const OrtMemoryDevice *to) {
   (void)transfer;
-  return (memory_of(from) || memory_of(to)) && is_reachable(from) && is_reachable(to);
+  return (is_ours(from) || is_ours(to)) && is_reachable(from) && is_reachable(to);
 }
 
 static Status copy_tensor(const OrtValue *from, OrtValue *to) {
-  const DeviceMemory *memory =
-      memory_of(ort_ep->Value_GetMemoryDevice(is_device_tensor(from) ? from : to));
+  const DeviceMemory *memory = memory_of_value(memory_of_value(from) ? from : to);
+  Gpu *gpu = memory ? separate_gpu(memory) : NULL;
   const void *source;
   void *target;
   size_t bytes, room;
@@ -102,8 +133,10 @@ static Status copy_tensor(const OrtValue *from, OrtValue *to) {
   TRY(ORT(GetTensorData, from, &source));
   TRY(ORT(GetTensorMutableData, to, &target));
   if (!bytes || source == target) return OK;
-  if (memory && separate_gpu(memory))
-    return gpu_kind.memory->tensor_copy(memory->gpu, target, source, bytes);
+  if (!memory_of_value(to)) downloaded_bytes = bytes;
+  if (gpu && (is_on_device(from, source) || is_on_device(to, target)))
+    return gpu_kind.memory->tensor_copy(gpu, target, source, bytes);
+  if (gpu) TRY(gpu_kind.memory->await_others(gpu));
   memmove(target, source, bytes);
   return OK;
 }

@@ -14,4 +14,11 @@ OrtAllocator *device_allocator(
     const OrtMemoryInfo *info);  // NULL if it is no device memory of ours
 OrtDataTransferImpl *device_transfer(void);
 
-bool is_device_tensor(const OrtValue *value);
+// Whether the value's elements, at `data`, are out of the host's reach. Small device tensors are
+// not.
+bool is_on_device(const OrtValue *value, const void *data);
+// Other libraries may share a device tensor. This waits for their work on the GPU that holds it,
+// and sets `*out_has_waited` if the value is one.
+MUST_USE Status await_device_tensor(const OrtValue *value, bool *out_has_waited);
+// Stands around the making of a run's output.
+void expect_output(bool is_expected);

@@ -18,7 +18,9 @@ typedef struct Gpu {
 typedef struct GpuMemory {
   void *(*result_allocate)(size_t bytes);
   void (*result_free)(void *memory);
-  Status (*tensor_allocate)(Gpu *gpu, size_t bytes, void **out_device);
+  Status (*tensor_allocate)(Gpu *gpu, size_t bytes, bool near_host, void **out_device);
+  bool (*is_near_host)(const void *device);
+  Status (*await_others)(Gpu *gpu);
   void (*tensor_free)(Gpu *gpu, void *device);
   Status (*tensor_copy)(Gpu *gpu, void *to, const void *from, size_t bytes);
   size_t (*cached_bytes)(void);

@@ -9,6 +9,8 @@
 static const GpuMemory memory = {.result_allocate = pinned_allocate,
                                  .result_free = pinned_free,
                                  .tensor_allocate = gpu_tensor_allocate,
+                                 .is_near_host = gpu_tensor_is_near_host,
+                                 .await_others = gpu_await_others,
                                  .tensor_free = gpu_tensor_free,
                                  .tensor_copy = gpu_tensor_copy,
                                  .cached_bytes = cuda_cached_bytes,
