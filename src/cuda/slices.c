@@ -12,10 +12,6 @@ Status bind_slice(DeviceFrame *frame, const Executable *executable, const Bindin
   return OK;
 }
 
-static bool overlap(Memory a, Memory b) {
-  return (char *)a.data < (char *)b.data + b.bytes && (char *)b.data < (char *)a.data + a.bytes;
-}
-
 static bool overwrites_argument(const Executable *executable, const Call *call) {
   for (int n = 0; n < executable->results; n++)
     for (int i = 0; i < executable->args; i++)
