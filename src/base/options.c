@@ -160,11 +160,11 @@ static void read_option(Parser *p, const Option *option) {
   const char *text = find_entry(p, p->provider, option->name);
   if (!text) text = find_entry(p, "mlx", option->name);
   if (!text) {
-    char *variable = arena_format(&p->arena, VARIABLE_PREFIX "%s", option->name);
-    for (char *c = variable; *c; c++)
+    char *name = arena_format(&p->arena, VARIABLE_PREFIX "%s", option->name);
+    for (char *c = name; *c; c++)
       if (*c >= 'a' && *c <= 'z') *c += 'A' - 'a';
-    source = variable;
-    text = trim(&p->arena, getenv(variable));
+    source = name;
+    text = trim(&p->arena, getenv(name));
   }
   if (!text) return;
   void *field = (char *)p->options + option->offset;
@@ -216,4 +216,9 @@ Status options_parse(const char *provider, const OptionEntry *entries, size_t co
   Status status = arena_try(&parser.arena, parse, &parser);
   arena_deinit(&parser.arena);
   return status;
+}
+
+const char *variable(const char *name) {
+  const char *value = getenv(name);
+  return value && value[strspn(value, " \t")] ? value : NULL;
 }

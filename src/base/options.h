@@ -39,3 +39,6 @@ typedef struct OptionEntry {
 // entries "ep.mlx.NAME", and then the environment. Keys of other owners are passed over.
 MUST_USE Status options_parse(const char *provider, const OptionEntry *entries, size_t count,
                               Options *out_options);
+
+// A variable of the environment; NULL if it is unset or blank.
+const char *variable(const char *name);

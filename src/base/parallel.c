@@ -1,7 +1,9 @@
 #include "base/parallel.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { MOST_THREADS = 16 };
@@ -34,4 +36,19 @@ Status parallel_for(int count, Status (*job)(void *context, int index), void *co
   take_jobs(&work);
   while (started) pthread_join(helpers[--started], NULL);
   return work.error;
+}
+
+Status thread_start(void *(*work)(void *), size_t stack_bytes) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  if (stack_bytes) pthread_attr_setstacksize(&attributes, stack_bytes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  pthread_t thread;
+  int error = pthread_create(&thread, &attributes, work, NULL);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  return error ? fail(STATUS_PLATFORM, "cannot start a thread: %s", strerror(error)) : OK;
 }

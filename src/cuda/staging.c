@@ -2,13 +2,14 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
+
+#include "base/parallel.h"
 
 // Waking a thread takes about as long as copying 256 KiB.
 enum { LEAST_CHUNK = 64 << 10, MOST_CHUNKS = 32, LEAST_SHARED = 512 << 10, MOST_HELPERS = 7 };
@@ -56,9 +57,6 @@ static bool stage_chunk(Job *job) {
 }
 
 static void *help(void *unused) {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, NULL);  // signals are the host's business
   for (;;) {
     pthread_mutex_lock(&crew.lock);
     while (!crew.job || crew.job->next >= crew.job->count)
@@ -73,9 +71,8 @@ static void *help(void *unused) {
 }
 
 static void start_helpers(void) {
-  pthread_t thread;
   for (long i = min64(sysconf(_SC_NPROCESSORS_ONLN) / 2, MOST_HELPERS); i > 0; i--)
-    if (!pthread_create(&thread, NULL, help, NULL)) pthread_detach(thread);
+    status_free(thread_start(help, 0));
 }
 
 static void post(Job *job) {
