@@ -10,6 +10,7 @@ from pathlib import Path
 import harness
 import ml_dtypes
 import numpy as np
+import onnxruntime_ep_mlx as mlx_ep
 import pytest
 import ranks
 from harness import F32, MICROSOFT, assert_close, node, tensor
@@ -80,7 +81,7 @@ def check_arrays(group):
     with pytest.raises(RuntimeError, match="no other rank"):
         group.send(1, group.size)
     with pytest.raises(ValueError, match="divides"):
-        group.sum_scatter(np.ones(7))
+        group.sum_scatter(np.ones(7 if group.size > 1 else ()))
 
 
 def check_split(group, backend):
@@ -127,6 +128,8 @@ def check_messages(group):
         ours("RecvLike", "x", "second", source=left),
         node("Add", "first second", "y"),
     ]
+    if group.rank % 2:  # a send may wait for its receiver
+        nodes[:4] = nodes[2:4] + nodes[:2]
     feed = {"x": every[group.rank]}
     both, sent = session(nodes, [feed], "y sent").run(None, feed)
     same(both, every[left] * 2)
@@ -179,7 +182,7 @@ def check_loop(group):
 
 def check_other_sizes(group):
     feed = {"x": np.ones(2, F32)}
-    with pytest.raises(Exception, match=f"needs 5 ranks, but there are {group.size}"):
+    with pytest.raises(Exception, match=f"needs 5 ranks, but there (is|are) {group.size}"):
         session([ours("AllSum", "x", "y", group_size=5)], [feed])
     with pytest.raises(Exception, match=f"is for rank 7, but this is rank {group.rank}"):
         session([ours("AllSum", "x", "y", rank=7)], [feed]).run(None, feed)
@@ -194,7 +197,7 @@ def everything(backend, size):
     check_split(group, backend)
     for check in (
         check_operators,
-        check_messages,
+        *[check_messages] * (size > 1),
         check_order,
         check_unused_runs,
         check_loop,
@@ -203,8 +206,9 @@ def everything(backend, size):
         check(group)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("backend", ranks.LAUNCHERS)
+@pytest.mark.parametrize(
+    ("backend", "size"), [("ring", 2), ("ring", 3), ("mpi", 2), ("mpi", 3), ("nccl", 1), ("nccl", 2)]
+)
 def test_every_operation_matches_numpy(backend, size):
     ranks.LAUNCHERS[backend](size, everything, backend, size)
 
@@ -220,7 +224,7 @@ def lose_last_rank(stalls):
         time.sleep(3 if stalls else 0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     distributed.set_timeout(1)
-    cause = "no answer in 1 s" if stalls else "(peer was lost|no answer in 1 s)"
+    cause = "no answer in 1 s" if stalls else "(peer was lost|no answer in 1 s|NCCL: )"
     for _ in range(4):
         with pytest.raises(Exception, match=f"AllSum.*the group is dead: .*{cause}"):
             model.run(None, feed)
@@ -229,9 +233,34 @@ def lose_last_rank(stalls):
     harness.check([node("Neg", "x", "y")], [feed])
 
 
-@pytest.mark.parametrize(("size", "stalls"), [(3, False), (2, True)])
-def test_the_others_outlive_a_rank(size, stalls):
-    ranks.on_ring(size, lose_last_rank, stalls, codes=[0] * (size - 1) + [-signal.SIGKILL])
+@pytest.mark.parametrize(
+    ("backend", "size", "stalls"),
+    [("ring", 3, False), ("ring", 2, True), ("nccl", 2, False), ("nccl", 2, True)],
+)
+def test_the_others_outlive_a_rank_in_silence(backend, size, stalls, capfd):
+    ranks.LAUNCHERS[backend](size, lose_last_rank, stalls, codes=[0] * (size - 1) + [-signal.SIGKILL])
+    assert capfd.readouterr() == ("", "")
+
+
+def outlive_on_mpi(folder):
+    lose_last_rank(stalls=False)
+    Path(folder, str(os.getpid())).touch()
+
+
+def test_the_others_outlive_a_rank_if_mpirun_lets_them(tmp_path):
+    ranks.on_mpi(3, outlive_on_mpi, str(tmp_path), flags=["--enable-recovery"])
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def share_a_gpu():
+    with pytest.raises(RuntimeError, match=r"joining 2 ranks.*NCCL: .*Duplicate GPU"):
+        distributed.init()
+    harness.check([node("Neg", "x", "y")], [{"x": np.ones(2, F32)}])
+
+
+def test_an_error_of_nccl_leaves_the_process_alive(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    ranks.on_nccl(2, share_a_gpu, as_hosts=False)
 
 
 def disagree():
@@ -346,11 +375,37 @@ def test_a_bad_launch_is_named(hosts, rank, message, tmp_path, monkeypatch):
         distributed.init()
 
 
+NCCL = {"NCCL_HOST_IP": "127.0.0.1", "NCCL_PORT": "1", "MLX_WORLD_SIZE": "2", "MLX_RANK": "0"}
+JACCL = {"MLX_IBV_DEVICES": "devices", "MLX_JACCL_COORDINATOR": "127.0.0.1:1", "MLX_RANK": "0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        (NCCL | {"NCCL_PORT": "70000"}, "NCCL_PORT is 70000"),
+        (NCCL | {"MLX_WORLD_SIZE": ""}, "MLX_WORLD_SIZE is not set"),
+        (NCCL | {"MLX_RANK": "2"}, "lists ranks 0 to 1"),
+        (JACCL | {"MLX_JACCL_COORDINATOR": ""}, "MLX_JACCL_COORDINATOR is not"),
+        (JACCL | {"MLX_RANK": "2"}, "lists ranks 0 to 1"),
+        (JACCL, "jaccl back end needs macOS 26.2"),
+        *[(NCCL, "nccl back end needs an NVIDIA GPU")] * (not mlx_ep.cuda_is_available()),
+    ],
+)
+def test_a_bad_launch_of_nccl_or_jaccl_is_named(variables, message, tmp_path, monkeypatch):
+    (tmp_path / "devices").write_text('[[null, "rdma_en2"], [["rdma_en2", "rdma_en3"], null]]')
+    monkeypatch.chdir(tmp_path)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(RuntimeError, match=message):
+        distributed.init()
+
+
 def test_what_is_lacking_is_refused_by_name():
-    for backend in ("nccl", "jaccl", "gloo"):
+    assert distributed.is_available("nccl") == mlx_ep.cuda_is_available()
+    for backend in ("jaccl", "gloo"):
         assert not distributed.is_available(backend)
         with pytest.raises(RuntimeError, match=backend):
-            distributed.init(backend)
+            distributed.init(backend, strict=True)
     with pytest.raises(RuntimeError, match="above 0"):
         distributed.set_timeout(0)
     feed = {"x": np.ones(2, F32)}

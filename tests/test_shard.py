@@ -138,13 +138,13 @@ def shard(source, size, folder):
     return cli.main(["shard", str(source), "-n", str(size), "-o", str(folder), "--json"])
 
 
-def check_split(source, folder, capsys, *arguments):
-    """Returns the bytes that each of three ranks has to itself."""
-    assert shard(source, 3, folder) == 0
+def check_split(source, folder, capsys, *arguments, backend="ring", size=3):
+    """Returns the bytes that each rank has to itself."""
+    assert shard(source, size, folder) == 0
     report = json.loads(capsys.readouterr().out)["ranks"]
-    ranks.on_ring(3, decode, str(folder), *arguments)
+    ranks.LAUNCHERS[backend](size, decode, str(folder), *arguments)
     expected = greedy_logits(source / "model.onnx", *arguments)
-    for rank in range(3):
+    for rank in range(size):
         actual = np.load(folder / f"{rank}.npy")
         harness.assert_close(actual, expected, 1e-3)
         assert actual.argmax(1).tolist() == expected.argmax(1).tolist()
@@ -161,6 +161,12 @@ def test_three_ranks_compute_the_whole(tiny, tmp_path, capsys, monkeypatch):
     assert (decoder["num_attention_heads"], decoder["num_key_value_heads"]) == (HEADS // 3, KV_HEADS // 3)
     with pytest.raises(Exception, match="needs 3 ranks, but there is 1"):
         harness.session(tmp_path / "rank0/model.onnx")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["ring", "nccl"])
+def test_two_ranks_share_a_gpu(tiny, tmp_path, capsys, backend):
+    check_split(tiny, tmp_path, capsys, PROMPT, HEAD, 4, backend=backend, size=2)
 
 
 @pytest.mark.download

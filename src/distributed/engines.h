@@ -11,10 +11,10 @@ extern "C" {
 
 #define MLX_ENGINES_SYMBOL "ort_mlx_engines"
 
-typedef struct MlxGroup MlxGroup;
+enum { PIECE_BYTES = 16 << 20 };  // the most that one move takes or gives
 
 typedef struct Membership {
-  MlxGroup *handle;
+  void *handle;  // the engine's own
   int rank, size;
 } Membership;
 
@@ -29,11 +29,11 @@ typedef struct Move {
 typedef struct MlxEngines {
   const char *(*is_available)(const char *backend, bool *out_available);
   const char *(*join)(const char *backend, Membership *out_group);
-  const char *(*split)(MlxGroup *group, int color, int key, Membership *out_group);
-  void (*release)(MlxGroup *group);
-  void (*leave)(MlxGroup *world);
+  const char *(*split)(void *group, int color, int key, Membership *out_group);
+  void (*release)(void *group);
+  void (*leave)(void *world);
   // The result replaces the operand in `io_data`, which has room for either.
-  const char *(*move)(MlxGroup *group, const Move *move, void *io_data);
+  const char *(*move)(void *group, const Move *move, void *io_data);
 } MlxEngines;
 
 #ifdef __cplusplus

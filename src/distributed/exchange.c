@@ -2,13 +2,12 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/arena.h"
 #include "distributed/watchdog.h"
 
-enum { PIECE_BYTES = 16 << 20, TEXT_BYTES = 128 };
+enum { TEXT_BYTES = 128, INTENTS_PER_COPY = 64 };
 
 // What the engines lack is a sum or a gather of which each rank keeps its share.
 static const struct {
@@ -26,36 +25,12 @@ static const struct {
     [RECEIVE] = {"recv", MOVE_RECEIVE},
 };
 
-// The thread works on a copy, as it may outlast the caller's patience and memory.
-typedef struct {
-  MlxGroup *handle;
-  Move move;
-  char data[];
-} Piece;
-
 typedef struct {
   int64_t operation, dtype, count, tag;
 } Intent;
 
-static const char *move_piece(const MlxEngines *engines, void *context) {
-  Piece *piece = context;
-  return engines->move(piece->handle, &piece->move, piece->data);
-}
-
 static int rows_of(const Group *group, MoveKind kind) {
   return kind == MOVE_GATHER ? group->members.size : 1;
-}
-
-// `in` is NULL to receive. The caller frees the piece.
-static Status move(const Group *group, Move move, const void *in, Piece **out_piece) {
-  size_t bytes = dtype_bytes(move.dtype, move.count);
-  Piece *piece = malloc(sizeof *piece + bytes * rows_of(group, move.kind));
-  if (!piece) return watchdog_give_up(out_of_memory());
-  *piece = (Piece){group->members.handle, move};
-  if (in) memcpy(piece->data, in, bytes);
-  TRY(watchdog_run(move_piece, piece));
-  *out_piece = piece;
-  return OK;
 }
 
 // Another rank's intent may be any bytes at all.
@@ -80,30 +55,33 @@ static Status agree(const Group *group, const Exchange *e) {
   Intent ours = {e->operation == RECEIVE ? SEND : e->operation, e->dtype, (int64_t)e->count,
                  e->tag};
   MoveKind kind = ours.operation == SEND ? operations[e->operation].move : MOVE_GATHER;
-  Piece *piece = NULL;
-  TRY(move(group, (Move){kind, U8, sizeof ours, (int)e->peer}, &ours, &piece));
-  Status status = OK;
-  for (int row = 0; !status && row < rows_of(group, kind); row++) {
-    Intent theirs;
-    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): giving up is never a success
-    memcpy(&theirs, piece->data + row * sizeof theirs, sizeof theirs);
-    if (memcmp(&theirs, &ours, sizeof ours) != 0)
-      status = disagree(&ours, kind == MOVE_GATHER ? row : e->peer, &theirs);
+  const char *rows = NULL;
+  TRY(group->carrier->move(&group->members, &(Move){kind, U8, sizeof ours, (int)e->peer}, &ours,
+                           &rows));
+  Intent theirs[INTENTS_PER_COPY];
+  for (int row = 0, count = rows_of(group, kind); row < count; row++) {
+    int place = row % INTENTS_PER_COPY;
+    if (!place)
+      TRY(group->carrier->copy(theirs, rows + row * sizeof ours,
+                               min64(count - row, INTENTS_PER_COPY) * sizeof ours));
+    if (memcmp(&theirs[place], &ours, sizeof ours) != 0)
+      return disagree(&ours, kind == MOVE_GATHER ? row : e->peer, &theirs[place]);
   }
-  free(piece);
-  return status;
+  return OK;
 }
 
 // `piece` stands for the operand's bytes from `start`.
-static void deliver(const Group *group, const Exchange *e, const Piece *piece, int64_t start) {
-  int64_t length = (int64_t)dtype_bytes(e->dtype, piece->move.count);
+static Status deliver(const Group *group, const Exchange *e, const Move *move, const char *piece,
+                      int64_t start) {
+  int64_t length = (int64_t)dtype_bytes(e->dtype, move->count);
   bool keeps_share = operations[e->operation].keeps_share;
   int64_t kept = (int64_t)e->count * dtype_size(e->dtype) / (keeps_share ? group->members.size : 1);
   int64_t first = keeps_share ? kept * group->members.rank : 0;
   int64_t from = max64(start, first), to = min64(start + length, first + kept);
-  for (int row = 0; from < to && row < rows_of(group, piece->move.kind); row++)
-    memcpy((char *)e->out + row * kept + from - first, piece->data + row * length + from - start,
-           to - from);
+  for (int row = 0; from < to && row < rows_of(group, move->kind); row++)
+    TRY(group->carrier->copy((char *)e->out + row * kept + from - first,
+                             piece + row * length + from - start, to - from));
+  return OK;
 }
 
 static Status transfer(const Group *group, const Exchange *e) {
@@ -113,10 +91,10 @@ static Status transfer(const Group *group, const Exchange *e) {
   for (int64_t done = 0; done < count; done += step) {
     Move next = {operations[e->operation].move, e->dtype, (int)min64(step, count - done),
                  (int)e->peer};
-    Piece *piece = NULL;
-    TRY(move(group, next, e->operation == RECEIVE ? NULL : (char *)e->in + done * size, &piece));
-    if (e->operation != SEND) deliver(group, e, piece, done * size);
-    free(piece);
+    const char *in = e->operation == RECEIVE ? NULL : (const char *)e->in + done * size,
+               *piece = NULL;
+    TRY(group->carrier->move(&group->members, &next, in, &piece));
+    if (e->operation != SEND) TRY(deliver(group, e, &next, piece, done * size));
   }
   return OK;
 }
@@ -149,7 +127,7 @@ static Status check(const Group *group, const Exchange *e) {
 static Status run(Group *group, const Exchange *e) {
   if (!group) return fail(STATUS_INVALID, "the group is NULL");
   TRY(check(group, e));
-  if (group->members.size == 1) {
+  if (!group->members.handle) {
     if (e->count) memmove(e->out, e->in, e->count * dtype_size(e->dtype));
     return OK;
   }

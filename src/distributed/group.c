@@ -1,6 +1,5 @@
 #include "distributed/group.h"
 
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,78 +9,21 @@
 static Group alone = {{.size = 1}}, joined;
 static _Atomic(Group *) world;  // NULL until a program or a model asks for it
 
-typedef struct {
-  Engine engine;
-  MlxGroup *parent;
-  int color, key;
-  bool available;
-  Membership members;
-} Request;
-
-static Status ask(Errand *errand, Request *io_request) {
-  Request *copy = malloc(sizeof *copy);
-  if (!copy) return out_of_memory();
-  *copy = *io_request;
-  TRY(watchdog_run(errand, copy));
-  *io_request = *copy;
-  free(copy);
-  return OK;
+static Status find_carrier(Engine engine, const Carrier **out_carrier) {
+  *out_carrier = engine == ENGINE_NCCL ? nccl_carrier : &host_carrier;
+  if (*out_carrier) return (*out_carrier)->check(engine);
+  return fail(STATUS_UNSUPPORTED, "the nccl back end needs an NVIDIA GPU: use ring, mpi or jaccl");
 }
-
-static Status ask_in_turn(Errand *errand, Request *io_request) {
-  TRY(watchdog_take_turn());
-  Status status = ask(errand, io_request);
-  watchdog_end_turn();
-  return status;
-}
-
-static const char *probe(const MlxEngines *engines, void *context) {
-  Request *request = context;
-  return engines->is_available(engine_name(request->engine), &request->available);
-}
-
-static const char *join(const MlxEngines *engines, void *context) {
-  Request *request = context;
-  return engines->join(engine_name(request->engine), &request->members);
-}
-
-static const char *split(const MlxEngines *engines, void *context) {
-  Request *request = context;
-  return engines->split(request->parent, request->color, request->key, &request->members);
-}
-
-static const char *release(const MlxEngines *engines, void *context) {
-  engines->release(((Request *)context)->members.handle);
-  return NULL;
-}
-
-static const char *leave(const MlxEngines *engines, void *handle) {
-  engines->leave(handle);
-  return NULL;
-}
-
-// mpirun counts a rank that does not finalize as failed. A ring is left to the system to close.
-static void finalize_mpi(void) { watchdog_run_last(leave, joined.members.handle); }
 
 bool group_engine_is_available(Engine engine) {
-  if (engine == ENGINE_NCCL || engine == ENGINE_JACCL) return false;
-  Request request = {.engine = engine == ENGINE_ANY ? ENGINE_RING : engine};
-  status_free(ask_in_turn(probe, &request));
-  return request.available;
-}
-
-static Status check_mpi(void) {
-  Request request = {.engine = ENGINE_MPI};
-  TRY(ask(probe, &request));
-  if (!request.available)
-    return fail(STATUS_PLATFORM,
-                "Open MPI's library does not load: name it in MLX_MPI_LIBNAME, as in "
-                "mpirun -x MLX_MPI_LIBNAME=libmpi.so.40");
-  // MLX calls MPI_Init regardless, and a second call aborts the process.
-  int (*initialized)(int *) = (int (*)(int *))dlsym(RTLD_DEFAULT, "MPI_Initialized"), is_taken = 0;
-  if (initialized) initialized(&is_taken);
-  if (!is_taken) return OK;
-  return fail(STATUS_UNSUPPORTED, "another library has initialized MPI already: use ring");
+  Status status = watchdog_take_turn();
+  if (!status) {
+    const Carrier *carrier;
+    status = find_carrier(engine == ENGINE_ANY ? ENGINE_RING : engine, &carrier);
+    watchdog_end_turn();
+  }
+  status_free(status);
+  return !status;
 }
 
 static Status join_world(Engine engine, bool strict) {
@@ -95,16 +37,15 @@ static Status join_world(Engine engine, bool strict) {
   if (launch.engine == ENGINE_ANY && strict)
     return fail(STATUS_INVALID, "this process is no rank on back end '%s': " HOW_TO_LAUNCH,
                 engine_name(engine));
-  if (launch.size == 1) {
+  if (launch.size == 1 && launch.engine != ENGINE_NCCL) {
     world = &alone;
     return OK;
   }
-  if (launch.engine == ENGINE_MPI) TRY(check_mpi());
-  Request request = {.engine = launch.engine};
-  TRY(annotate(ask(join, &request), "joining %d ranks", launch.size));
-  joined = (Group){request.members, launch.engine};
+  joined.engine = launch.engine;
+  TRY(find_carrier(launch.engine, &joined.carrier));
+  TRY(annotate(joined.carrier->join(&launch, &joined.members), "joining %d ranks", launch.size));
   world = &joined;
-  return launch.engine == ENGINE_MPI && atexit(finalize_mpi) ? out_of_memory() : OK;
+  return OK;
 }
 
 Status group_join(Engine engine, bool strict, Group **out_group) {
@@ -118,18 +59,24 @@ Status group_join(Engine engine, bool strict, Group **out_group) {
 Status group_split(Group *group, int color, int key, Group **out_group) {
   *out_group = NULL;
   if (color < 0) return fail(STATUS_INVALID, "the color is %d, but must be 0 or more", color);
-  if (group->members.size == 1) {
+  if (!group->members.handle) {
     *out_group = &alone;
     return OK;
   }
   // The parts would share the ring's links, and could not work independently.
-  if (group->engine == ENGINE_RING)
-    return fail(STATUS_UNSUPPORTED, "the ring back end cannot split a group: use mpi");
+  if (group->engine == ENGINE_RING || group->engine == ENGINE_JACCL)
+    return fail(STATUS_UNSUPPORTED, "the %s back end cannot split a group: use mpi or nccl",
+                engine_name(group->engine));
   Group *part = malloc(sizeof *part);
   if (!part) return out_of_memory();
-  Request request = {.parent = group->members.handle, .color = color, .key = key};
-  Status status = ask_in_turn(split, &request);
-  *part = (Group){request.members, group->engine};
+  Request request = {
+      .members = group->members, .color = color, .key = key < 0 ? group->members.rank : key};
+  Status status = watchdog_take_turn();
+  if (!status) {
+    status = watchdog_ask(group->carrier->split, &request, sizeof request);
+    watchdog_end_turn();
+  }
+  *part = (Group){request.members, group->engine, group->carrier};
   if (status) free(part);
   *out_group = status ? NULL : part;
   return status;
@@ -137,7 +84,13 @@ Status group_split(Group *group, int color, int key, Group **out_group) {
 
 void group_release(Group *group) {
   if (!group || group == &alone || group == &joined) return;
-  status_free(ask_in_turn(release, &(Request){.members = group->members}));
+  Status status = watchdog_take_turn();
+  if (!status) {
+    status = watchdog_ask(group->carrier->release, &(Request){.members = group->members},
+                          sizeof(Request));
+    watchdog_end_turn();
+  }
+  status_free(status);
   free(group);
 }
 
@@ -157,6 +110,8 @@ Status group_check_model(int64_t size) {
 
 Status group_of_model(int64_t size, Group **out_group) {
   TRY(group_check_model(size));
+  Launch launch = {.engine = world ? world->engine : ENGINE_ANY};
+  if (size == 1 && !world) TRY(launch_read(ENGINE_ANY, &launch));
   *out_group = &alone;
-  return size == 1 ? OK : group_join(ENGINE_ANY, false, out_group);
+  return size == 1 && launch.engine != ENGINE_NCCL ? OK : group_join(ENGINE_ANY, false, out_group);
 }

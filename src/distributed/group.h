@@ -1,13 +1,13 @@
 // Groups of processes: the world, which is joined once, and those split from it.
 #pragma once
 
-#include "distributed/engines.h"
-#include "distributed/launch.h"
+#include "distributed/carrier.h"
 #include "onnxruntime_ep_mlx_distributed.h"
 
 struct OrtMlxGroup {
-  Membership members;  // a group of one needs no handle
+  Membership members;  // a process that is alone has no handle
   Engine engine;
+  const Carrier *carrier;
 };
 
 typedef OrtMlxGroup Group;

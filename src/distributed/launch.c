@@ -9,8 +9,9 @@
 #include <strings.h>
 
 #include "base/arena.h"
+#include "base/options.h"
 
-enum { MAX_HOSTFILE_BYTES = 1 << 20 };
+enum { MAX_FILE_BYTES = 1 << 20 };
 
 static const char *const names[] = {"any", "ring", "mpi", "nccl", "jaccl"};
 
@@ -20,11 +21,6 @@ Status engine_parse(const char *name, Engine *out_engine) {
   for (*out_engine = ENGINE_ANY; (int)*out_engine < COUNT_OF(names); ++*out_engine)
     if (!name || !strcasecmp(name, names[*out_engine])) return OK;
   return fail(STATUS_INVALID, "back end '%s' is none of any, ring, mpi, nccl and jaccl", name);
-}
-
-static const char *variable(const char *name) {
-  const char *value = getenv(name);
-  return value && *value ? value : NULL;
 }
 
 static Status read_number(const char *name, int *out_number) {
@@ -38,54 +34,87 @@ static Status read_number(const char *name, int *out_number) {
   return OK;
 }
 
-// Counts the lists in the outer one that hold a string; 0 for another form. MLX parses the rest.
-static int count_hosts(FILE *file) {
+// Counts the lists in the outer one; 0 for another form. MLX parses the rest. For a ring each holds
+// strings, and for JACCL also nulls and lists.
+static int count_ranks(FILE *file, bool is_ring) {
   int depth = 0, lists = 0, filled = 0, previous = 0;
   for (int i = 0, c; (c = getc(file)) != EOF; i++) {
     depth += (c == '[') - (c == ']');
-    if (i == MAX_HOSTFILE_BYTES || depth > 2 || c == '{' || (c == '"' && depth != 2)) return 0;
+    if (i == MAX_FILE_BYTES || depth > (is_ring ? 2 : 3) || c == '{' || (c == '"' && depth < 2))
+      return 0;
     lists += c == '[' && depth == 2;
     filled += c == '"' && previous == '[';
     if (!isspace(c)) previous = c;
   }
-  return !depth && lists == filled ? lists : 0;
+  return !depth && (lists == filled || !is_ring) ? lists : 0;
 }
 
-static Status read_ring(Launch *out_launch) {
-  const char *path = variable("MLX_HOSTFILE");
-  FILE *file = fopen(path, "r");
-  if (!file) return fail(STATUS_INVALID, "MLX_HOSTFILE is '%s': %s", path, strerror(errno));
-  int size = count_hosts(file), rank = 0;
+static Status read_rank(const char *source, Launch *io_launch) {
+  TRY(read_number("MLX_RANK", &io_launch->rank));
+  if (io_launch->rank < io_launch->size) return OK;
+  return fail(STATUS_INVALID, "MLX_RANK is %d, but %s lists ranks 0 to %d", io_launch->rank, source,
+              io_launch->size - 1);
+}
+
+static Status read_file(const char *name, const char *contents, const char *example,
+                        Launch *io_launch) {
+  const char *path = variable(name);
+  FILE *file = fopen(path, "re");
+  if (!file) return fail(STATUS_INVALID, "%s is '%s': %s", name, path, strerror(errno));
+  io_launch->size = count_ranks(file, io_launch->engine == ENGINE_RING);
   fclose(file);
-  if (!size)
-    return fail(STATUS_INVALID,
-                "MLX_HOSTFILE '%s' must hold a list of addresses for each rank, in at most 1 MiB: "
-                "[[\"127.0.0.1:5000\"], [\"127.0.0.1:5001\"]]",
-                path);
-  TRY(read_number("MLX_RANK", &rank));
-  if (rank >= size)
-    return fail(STATUS_INVALID, "MLX_RANK is %d, but '%s' lists ranks 0 to %d", rank, path,
-                size - 1);
-  *out_launch = (Launch){ENGINE_RING, size};
-  return OK;
+  if (io_launch->size) return read_rank(name, io_launch);
+  return fail(STATUS_INVALID, "%s '%s' must hold a list of %s for each rank, in at most 1 MiB: %s",
+              name, path, contents, example);
 }
 
-static Status refuse(Engine engine) {
-  return fail(STATUS_UNSUPPORTED, "the %s back end is not supported: use ring or mpi",
-              names[engine]);
+static Status read_ring(Launch *io_launch) {
+  return read_file("MLX_HOSTFILE", "addresses", "[[\"127.0.0.1:5000\"], [\"127.0.0.1:5001\"]]",
+                   io_launch);
+}
+
+static Status read_mpi(Launch *io_launch) {
+  return read_number("OMPI_COMM_WORLD_SIZE", &io_launch->size);
+}
+
+static Status read_nccl(Launch *io_launch) {
+  int port = 0;
+  TRY(read_number("NCCL_PORT", &port));
+  if (port < 1 || port > UINT16_MAX)
+    return fail(STATUS_INVALID, "NCCL_PORT is %d, but must be from 1 to %d", port, UINT16_MAX);
+  const char *host = variable("NCCL_HOST_IP");
+  snprintf(io_launch->address, sizeof io_launch->address,
+           strchr(host, ':') ? "[%.255s]:%d" : "%.255s:%d", host, port);
+  TRY(read_number("MLX_WORLD_SIZE", &io_launch->size));
+  return read_rank("MLX_WORLD_SIZE", io_launch);
+}
+
+static Status read_jaccl(Launch *io_launch) {
+  if (!variable("MLX_JACCL_COORDINATOR"))
+    return fail(STATUS_INVALID, "MLX_IBV_DEVICES is set, but MLX_JACCL_COORDINATOR is not");
+  return read_file("MLX_IBV_DEVICES", "devices", "[[null, \"rdma_en2\"], [\"rdma_en2\", null]]",
+                   io_launch);
 }
 
 Status launch_read(Engine wanted, Launch *out_launch) {
+  static const struct {
+    const char *sign;
+    Status (*read)(Launch *io_launch);
+  } launchers[] = {[ENGINE_RING] = {"MLX_HOSTFILE", read_ring},
+                   [ENGINE_MPI] = {"OMPI_COMM_WORLD_SIZE", read_mpi},
+                   [ENGINE_NCCL] = {"NCCL_HOST_IP", read_nccl},
+                   [ENGINE_JACCL] = {"MLX_IBV_DEVICES", read_jaccl}};
   *out_launch = (Launch){ENGINE_ANY, 1};
-  if (wanted == ENGINE_NCCL || wanted == ENGINE_JACCL) return refuse(wanted);
-  if (wanted != ENGINE_MPI && variable("MLX_HOSTFILE")) return read_ring(out_launch);
-  if (wanted != ENGINE_RING && variable("OMPI_COMM_WORLD_SIZE")) {
-    out_launch->engine = ENGINE_MPI;
-    return read_number("OMPI_COMM_WORLD_SIZE", &out_launch->size);
+  bool is_rank = variable("MLX_RANK");
+  for (Engine engine = ENGINE_RING; (int)engine < COUNT_OF(launchers); engine++) {
+    if (wanted != ENGINE_ANY && wanted != engine) continue;
+    if (!variable(launchers[engine].sign) || (engine >= ENGINE_NCCL && !wanted && !is_rank))
+      continue;
+    out_launch->engine = engine;
+    return launchers[engine].read(out_launch);
   }
   // A rank that cannot reach its group must not go on alone.
-  if (wanted != ENGINE_ANY || !variable("MLX_RANK")) return OK;
-  if (variable("NCCL_HOST_IP")) return refuse(ENGINE_NCCL);
-  if (variable("MLX_IBV_DEVICES")) return refuse(ENGINE_JACCL);
-  return fail(STATUS_INVALID, "MLX_RANK is set, but MLX_HOSTFILE is not");
+  if (!is_rank || wanted == ENGINE_RING || wanted == ENGINE_MPI) return OK;
+  return fail(STATUS_INVALID, "MLX_RANK is set, but %s is not",
+              launchers[wanted ? wanted : ENGINE_RING].sign);
 }

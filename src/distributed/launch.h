@@ -11,7 +11,8 @@ typedef enum { ENGINE_ANY, ENGINE_RING, ENGINE_MPI, ENGINE_NCCL, ENGINE_JACCL } 
 
 typedef struct Launch {
   Engine engine;  // ENGINE_ANY if the process is no rank
-  int size;
+  int size, rank;
+  char address[300];  // of NCCL's first rank, as HOST:PORT
 } Launch;
 
 const char *engine_name(Engine engine);

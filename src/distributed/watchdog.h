@@ -5,13 +5,13 @@
 // ends communication for the process.
 #pragma once
 
+#include <stdbool.h>
+
 #include "base/status.h"
-#include "distributed/engines.h"
 
-// Returns NULL, or MLX's message.
-typedef const char *Errand(const MlxEngines *engines, void *context);
+typedef Status Errand(void *context);
 
-// All but the last two functions need the turn. Taking it fails in the child of a fork.
+// All but the last three functions need the turn. Taking it fails in the child of a fork.
 MUST_USE Status watchdog_take_turn(void);
 void watchdog_end_turn(void);
 
@@ -19,10 +19,18 @@ void watchdog_end_turn(void);
 // success. On failure it is given up, as the thread may be using it yet.
 MUST_USE Status watchdog_run(Errand *errand, void *context);
 
+// The same on a copy of the `bytes` at `io_context`, which is copied back on success.
+MUST_USE Status watchdog_ask(Errand *errand, void *io_context, size_t bytes);
+
+MUST_USE Status watchdog_check(void);  // fails if the group is dead
+
 // Consumes `cause`, and returns the error that every later errand gets too.
 MUST_USE Status watchdog_give_up(Status cause);
 
-// For a process that exits: runs `errand` with no limit, unless the thread is busy or has failed.
-void watchdog_run_last(Errand *errand, void *context);
+// For an errand: whether its caller has stopped waiting.
+bool watchdog_has_given_up(void);
+
+// For a process that exits: runs `errand`, unless the thread is busy or has failed.
+void watchdog_run_last(Errand *errand, void *context, double seconds);
 
 MUST_USE Status watchdog_set_limit(double seconds);

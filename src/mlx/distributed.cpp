@@ -7,18 +7,16 @@
 
 namespace dist = mx::distributed;
 
-struct MlxGroup {
-  dist::Group value;
-};
-
 // Our copy of MLX's CPU build writes here in place of std::cerr.
 __attribute__((visibility("default")))
 std::ostream ort_mlx_log(std::getenv("MLX_RING_VERBOSE") ? std::cerr.rdbuf() : nullptr);
 
 namespace {
 
+dist::Group &group_at(void *handle) { return *static_cast<dist::Group *>(handle); }
+
 Membership membership(const dist::Group &group) {
-  return {new MlxGroup{group}, group.rank(), group.size()};
+  return {new dist::Group(group), group.rank(), group.size()};
 }
 
 // Narrow types travel widened: halves would be rounded at each rank, and MPI has no sum of bools.
@@ -42,11 +40,11 @@ mx::array result_of(const Move &move, const void *data, const dist::Group &group
   return move.kind == MOVE_MAX ? mx::max(rows, 0, false, stream) : mx::min(rows, 0, false, stream);
 }
 
-const char *move(MlxGroup *group, const Move *move, void *io_data) {
+const char *move(void *group, const Move *move, void *io_data) {
   return guarded([&] {
     // A stream of its own, so that a peer that stalls holds up no other work.
     static const mx::Stream stream = mx::new_stream(mx::Device::cpu);
-    mx::array result = result_of(*move, io_data, group->value, stream);
+    mx::array result = result_of(*move, io_data, group_at(group), stream);
     mx::async_eval({result});
     mx::synchronize(stream);
     result.wait();
@@ -62,12 +60,12 @@ const char *join(const char *backend, Membership *out_group) {
   return guarded([&] { *out_group = membership(dist::init(true, backend)); });
 }
 
-const char *split(MlxGroup *group, int color, int key, Membership *out_group) {
-  return guarded([&] { *out_group = membership(group->value.split(color, key)); });
+const char *split(void *group, int color, int key, Membership *out_group) {
+  return guarded([&] { *out_group = membership(group_at(group).split(color, key)); });
 }
 
-void leave(MlxGroup *world) {
-  delete world;
+void leave(void *world) {
+  delete &group_at(world);
   guarded(dist::clear_backends);
 }
 
@@ -77,7 +75,7 @@ extern "C" __attribute__((visibility("default"))) const MlxEngines ort_mlx_engin
     .is_available = is_available,
     .join = join,
     .split = split,
-    .release = [](MlxGroup *group) { delete group; },
+    .release = [](void *group) { delete &group_at(group); },
     .leave = leave,
     .move = move,
 };

@@ -1,5 +1,6 @@
 // Operators that talk to the other ranks of the world group. Each is a call on the host, so it ends
-// a segment, runs in program order, and is never folded, merged or dropped.
+// a segment, runs in program order, and is never folded, merged or dropped. With NCCL its
+// tensors stay on the GPU.
 #include <inttypes.h>
 
 #include "distributed/exchange.h"
@@ -14,33 +15,51 @@ typedef struct {
   HostTensor received;  // without data; it has no type if the operand gives the form
 } Settings;
 
+static Status join(const Settings *settings, Group **out_group) {
+  TRY(group_of_model(settings->ranks, out_group));
+  if (settings->rank < 0 || settings->rank == (*out_group)->members.rank) return OK;
+  return fail(STATUS_INVALID, "the model is for rank %" PRId64 ", but this is rank %d",
+              settings->rank, (*out_group)->members.rank);
+}
+
+static const HostTensor *operand(const Settings *settings, const HostTensor *inputs) {
+  return settings->received.dtype ? &settings->received : inputs;
+}
+
 // A gather gains an axis in front, with a row for each rank.
-static Status create_result(Operation operation, const HostTensor *x, int ranks, HostTensor *y) {
-  int64_t dims[MAX_RANK + 1] = {ranks};
-  int added = operation == ALL_GATHER;
-  for (int i = 0; i < x->rank; i++) dims[added + i] = x->dims[i];
-  if (operation == SUM_SCATTER) {
-    if (!x->rank || dims[0] % ranks)
-      return fail(STATUS_INVALID, "there is no first axis that divides among %d ranks", ranks);
-    dims[0] /= ranks;
-  }
-  return host_tensor_create(x->dtype, x->rank + added, dims, y);
+static Status measure(const void *context, const HostTensor *inputs, HostTensor *y) {
+  const Settings *settings = context;
+  const HostTensor *x = operand(settings, inputs);
+  Group *group;
+  TRY(join(settings, &group));
+  int ranks = group->members.size, added = settings->operation == ALL_GATHER;
+  if (x->rank + added > MAX_RANK) return fail(STATUS_UNSUPPORTED, "the operand has too many axes");
+  *y = (HostTensor){x->dtype, x->rank + added, {ranks}};
+  for (int i = 0; i < x->rank; i++) y->dims[added + i] = x->dims[i];
+  if (settings->operation != SUM_SCATTER) return OK;
+  if (!x->rank || x->dims[0] % ranks)
+    return fail(STATUS_INVALID, "there is no first axis that divides among %d ranks", ranks);
+  y->dims[0] /= ranks;
+  return OK;
 }
 
 static Status communicate(const void *context, const HostTensor *inputs, HostTensor *y) {
   const Settings *settings = context;
-  const HostTensor *x = settings->received.dtype ? &settings->received : inputs;
+  const HostTensor *x = operand(settings, inputs);
   Group *group;
-  TRY(group_of_model(settings->ranks, &group));
-  if (settings->rank >= 0 && settings->rank != group->members.rank)
-    return fail(STATUS_INVALID, "the model is for rank %" PRId64 ", but this is rank %d",
-                settings->rank, group->members.rank);
-  if (settings->operation != SEND)
-    TRY(create_result(settings->operation, x, group->members.size, y));
+  TRY(join(settings, &group));
   size_t count = 1;
   for (int i = 0; i < x->rank; i++) count *= x->dims[i];
   return exchange(group, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data,
                                      y->data, settings->tag});
+}
+
+static Status communicate_on_host(const void *context, const HostTensor *inputs, HostTensor *y) {
+  HostTensor form;
+  TRY(measure(context, inputs, &form));
+  if (((const Settings *)context)->operation != SEND)
+    TRY(host_tensor_create(form.dtype, form.rank, form.dims, y));
+  return communicate(context, inputs, y);
 }
 
 static int64_t peer_attribute(Lowering *l, const char *name) {
@@ -60,7 +79,13 @@ static Settings read_settings(Lowering *l) {
 static Node *call(Lowering *l, const Settings *settings, Node *x) {
   Node *y = NULL;
   const Settings *copy = arena_copy(l->g->arena, settings, sizeof *settings);
-  run_on_host(l, (HostCall){communicate, copy, x != NULL, settings->operation != SEND}, &x, &y);
+  Group *group = NULL;
+  arena_check(l->g->arena, join(settings, &group));
+  bool on_gpu = group->engine == ENGINE_NCCL;
+  run_on_host(l,
+              (HostCall){on_gpu ? communicate : communicate_on_host, copy, x != NULL,
+                         settings->operation != SEND, on_gpu ? measure : NULL},
+              &x, &y);
   return y;
 }
 

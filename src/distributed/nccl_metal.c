@@ -1,0 +1,4 @@
+// A Mac has no NCCL.
+#include "distributed/carrier.h"
+
+const Carrier *const nccl_carrier = NULL;
