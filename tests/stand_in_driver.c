@@ -4,8 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, PAGE = 4096 };
 
 static int setting(const char *name, int fallback) {
   const char *text = getenv(name);
@@ -43,12 +44,18 @@ int cuDeviceGetAttribute(int *out, int attribute) {
 
 int cuMemAlloc_v2(void **out, size_t bytes) { return allocate(out, bytes); }
 int cuMemAllocFromPoolAsync(void **out, size_t bytes) { return allocate(out, bytes); }
+// As with the real driver, a fork shares this memory. Its size is in the page before it.
 int cuMemHostAlloc(void **out, size_t bytes) {
-  return (*out = aligned_alloc(4096, (bytes + 4095) / 4096 * 4096)) ? 0 : 2;
+  size_t *start =
+      mmap(NULL, PAGE + bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return 2;
+  *start = PAGE + bytes;
+  *out = (char *)start + PAGE;
+  return 0;
 }
 int cuMemFree_v2(void *memory) { return release(memory); }
 int cuMemFreeAsync(void *memory) { return release(memory); }
-int cuMemFreeHost(void *memory) { return release(memory); }
+int cuMemFreeHost(char *memory) { return munmap(memory - PAGE, *(size_t *)(memory - PAGE)); }
 int cuDevicePrimaryCtxRetain(void **out) { return handle(out); }
 int cuMemPoolCreate(void **out) { return handle(out); }
 int cuGraphInstantiateWithFlags(void **out) { return handle(out); }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 
 #include "base/arena.h"
 #include "base/counters.h"
@@ -19,6 +21,7 @@ typedef struct {
   char *start;
   size_t bytes;
   Block *free;
+  char *copy;  // during a fork
 } Slab;
 
 static struct {
@@ -27,9 +30,43 @@ static struct {
   Slab slabs[MOST_SLABS];
   atomic_int count;  // slabs are only added
   size_t bytes;
+  bool is_inherited;  // from the parent of a fork, and so out of use
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-void pinned_enable(const Gpu *gpu) { pool.gpu = gpu; }
+// A fork shares pinned memory, so each process would see the other overwrite its results. The child
+// gets a private copy of the blocks in use, at the same addresses.
+static void copy_slabs(void) {
+  pthread_mutex_lock(&pool.lock);
+  for (Slab *slab = pool.slabs; !pool.is_inherited && slab < pool.slabs + pool.count; slab++) {
+    slab->copy =
+        mmap(NULL, slab->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t from = 0;
+    for (const Block *gap = slab->free; slab->copy != MAP_FAILED; gap = gap->next) {
+      size_t to = gap ? (size_t)((const char *)gap - slab->start) : slab->bytes;
+      memcpy(slab->copy + from, slab->start + from, to - from);
+      if (!gap) break;
+      from = to + gap->bytes;
+    }
+  }
+}
+
+static void drop_copies(void) {
+  for (Slab *slab = pool.slabs; !pool.is_inherited && slab < pool.slabs + pool.count; slab++)
+    if (slab->copy != MAP_FAILED) munmap(slab->copy, slab->bytes);
+  pthread_mutex_unlock(&pool.lock);
+}
+
+static void adopt_copies(void) {
+  for (Slab *slab = pool.slabs; !pool.is_inherited && slab < pool.slabs + pool.count; slab++)
+    if (slab->copy != MAP_FAILED)
+      mremap(slab->copy, slab->bytes, slab->bytes, MREMAP_MAYMOVE | MREMAP_FIXED, slab->start);
+  pool.is_inherited = true;
+  pthread_mutex_unlock(&pool.lock);
+}
+
+void pinned_enable(const Gpu *gpu) {
+  if (!atomic_exchange(&pool.gpu, gpu)) pthread_atfork(copy_slabs, drop_copies, adopt_copies);
+}
 
 static Slab *slab_of(const void *memory, size_t bytes) {
   for (int i = 0; i < pool.count; i++) {
@@ -83,7 +120,7 @@ void *pinned_allocate(size_t bytes) {
   if (bytes > SIZE_MAX / 2) return NULL;
   size_t whole = align_up(bytes + 1, ALIGNMENT) + sizeof(Block);
   Block *block = NULL;
-  if (pool.gpu) {
+  if (pool.gpu && !pool.is_inherited) {
     pthread_mutex_lock(&pool.lock);
     for (int i = 0; i < pool.count && !block; i++) block = take(&pool.slabs[i], whole);
     Slab *added = block ? NULL : add_slab(whole);
@@ -104,6 +141,7 @@ void pinned_free(void *memory) {
     free(memory);
     return;
   }
+  if (pool.is_inherited) return;
   Block *block = (Block *)memory - 1, *before = NULL, **link = &slab->free;
   pthread_mutex_lock(&pool.lock);
   for (; *link && *link < block; link = &before->next) before = *link;
