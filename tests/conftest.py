@@ -1,6 +1,8 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if "ONNXRUNTIME_EP_MLX_CACHE_DIR" in os.environ:  # the unfused tests compile many of MLX's kernels
+    os.environ.setdefault("MLX_PTX_CACHE_DIR", os.environ["ONNXRUNTIME_EP_MLX_CACHE_DIR"] + "/mlx-0.32.5")
 
 import pytest
 

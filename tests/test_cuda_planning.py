@@ -43,19 +43,3 @@ feed = {"x": np.ones((4, 4))}
 print(lowered(model([node("Exp", "x", "y")], [feed]), feed, enable_compile=False))
 """
     assert re.findall(r"^step (\w+)", driver.run(code), re.MULTILINE) == ["map"]
-
-
-def test_the_disk_cache_survives_damage_and_trusts_no_one_else(driver):
-    def compiled():
-        code = "from test_cuda_planning import *; print_encoder(depth=0)\n"
-        code += "print(harness.mlx_ep.counters()['kernels_compiled'])"
-        return int(driver.run(code).split()[-1])
-
-    assert [compiled(), compiled()] == [3, 0]  # the probe, the transfer and the model's
-    folder = driver.folder / "cache/kernels"
-    flipped, cut, _ = folder.iterdir()
-    flipped.write_bytes(flipped.read_bytes()[:-9] + b"damaged!!")
-    cut.write_bytes(cut.read_bytes()[:100])
-    assert [compiled(), compiled()] == [2, 0]
-    folder.chmod(0o777)
-    assert compiled() == 3

@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdatomic.h>
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #include "base/map.h"
+#include "base/options.h"
 
 enum { MOST_BYTES = 256 << 20, STORES_BETWEEN_PRUNING = 256 };
 
@@ -22,11 +24,6 @@ typedef struct {
 
 static bool is_private(const struct stat *info) {
   return info->st_uid == geteuid() && !(info->st_mode & (S_IWGRP | S_IWOTH));
-}
-
-static const char *variable(const char *name) {
-  const char *value = getenv(name);
-  return value && *value ? value : NULL;
 }
 
 char *cache_folder(const char *name) {
@@ -97,10 +94,16 @@ static int newest_first(const void *a, const void *b) {
   return (left < right) - (left > right);
 }
 
+// The folder may be one that holds a user's own files too.
+static int is_entry(const struct dirent *file) {
+  return strspn(file->d_name, "0123456789abcdef") == 16 &&
+         (!file->d_name[16] || !fnmatch(".??????", file->d_name + 16, 0));
+}
+
 static void prune(const char *folder) {
   struct dirent **names;
   int directory = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC), count = 0;
-  int listed = directory < 0 ? -1 : scandir(folder, &names, NULL, NULL);
+  int listed = directory < 0 ? -1 : scandir(folder, &names, is_entry, NULL);
   File *files = listed > 0 ? calloc(listed, sizeof *files) : NULL;
   for (int i = 0; files && i < listed; i++) {
     struct stat info;
