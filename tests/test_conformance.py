@@ -11,6 +11,7 @@ import pytest
 from node_cases import NodeCases
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
+from spoiling import spoiled, with_open_shapes
 
 import onnx
 
@@ -91,22 +92,6 @@ def test_node(name, pytestconfig):
             assert_matches(actual, wanted, case)
 
 
-def spoiled(random, array):
-    """The array with one extreme element, another size on one axis, or another rank."""
-    shape, choice = list(array.shape), random.random()
-    if choice < 0.5 and array.size and array.dtype.kind in "iuf":
-        extremes = [np.nan, np.inf, -1, 0, 3e9] if array.dtype.kind == "f" else [0, -1, 9, 2**31, -(2**63)]
-        array = array.copy()
-        with np.errstate(over="ignore"):
-            array.flat[random.integers(array.size)] = random.choice(extremes).astype(array.dtype)
-        return array
-    if choice < 0.8 and shape:
-        shape[random.integers(len(shape))] = random.choice([0, 1, 17])
-    else:
-        shape = shape[1:] if choice < 0.9 else [1, *shape]
-    return np.resize(array, shape)
-
-
 @pytest.mark.skipif(harness.ON_GPU, reason="each spoiled shape would compile kernels of its own")
 def test_spoiled_inputs_give_a_result_or_an_error_and_leave_the_session_whole(pytestconfig):
     refused = 0
@@ -116,9 +101,8 @@ def test_spoiled_inputs_give_a_result_or_an_error_and_leave_the_session_whole(py
         plain = inputs and all(each.type.HasField("tensor_type") for each in graph.input)
         if not plain or marks(name) or "expanded" in name or RANDOM.match(name):
             continue
-        for each in [*graph.input, *graph.output]:
-            each.type.tensor_type.ClearField("shape")
-        ours = harness.session(case.model, memory_limit_bytes=mlx_ep.memory_stats().active + (256 << 20))
+        limit = mlx_ep.memory_stats().active + (256 << 20)
+        ours = harness.session(with_open_shapes(case.model), memory_limit_bytes=limit)
         feed = dict(zip([each.name for each in graph.input], inputs, strict=True))
         before = [each.tobytes() for each in harness.run_any(ours, feed)]
         for victim in random.choice(list(feed), 2).tolist():

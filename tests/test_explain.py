@@ -52,6 +52,12 @@ def test_an_unknown_attribute_leaves_the_node_to_the_cpu():
 
 
 @needs_checkout
+def test_a_switch_that_is_neither_on_nor_off_leaves_the_node_to_the_cpu():
+    proto = model([node("ReduceMax", "x", "y", keepdims=2)], [{"x": np.ones(2, F32)}])
+    (declined,) = mlx_ep.explain(proto.SerializeToString(), device=DEVICE).declined
+    assert declined.reason == "attribute keepdims is neither 0 nor 1"
+
+
 def test_a_newer_version_input_or_attribute_is_declined(tmp_path):
     (tmp_path / "onnx").mkdir()
     (tmp_path / "onnx/families.def").write_text("FAMILY(sample)\n")

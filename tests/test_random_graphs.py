@@ -1,4 +1,4 @@
-"""Seeded graphs of many operators on inputs whose sizes change, against the CPU provider.
+"""Seeded graphs of many operators on inputs whose sizes change: fused, unfused, and spoiled.
 
 ORT_MLX_GRAPHS=N tries N graphs. Values stay whole numbers, so that comparisons and indices agree exactly.
 """
@@ -6,10 +6,15 @@ ORT_MLX_GRAPHS=N tries N graphs. Values stay whole numbers, so that comparisons 
 import os
 
 import numpy as np
+import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import F32, I32, I64, compare, ints, model, reference
+from harness import F32, I32, I64, ON_GPU, compare, ints, model, reference, session
 from layers import Builder
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
+from spoiling import spoiled, spoiled_model, with_open_shapes
 
+GRAPHS = int(os.environ.get("ORT_MLX_GRAPHS", 40))
 MOST_ELEMENTS, MOST_VALUE = 5000, 1e5
 
 
@@ -83,8 +88,7 @@ def is_modest(value):
     return value.size <= MOST_ELEMENTS and value.ndim <= 5 and np.all(np.abs(value) < MOST_VALUE)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ORT_MLX_GRAPHS", 40))))
-def test_random_graph(random, seed):
+def draw_graph(random, seed):
     b, width = Builder(random), random.choice([3, 4, 8])
     sizes = [(2, 5), (4, 4), (1, 8), (3, 1), (1, 1), (2, 5)]
     shapes = [{"x": (n, width, m)[: 3 - seed % 2], "y": (width, m)} for n, m in sizes]
@@ -96,4 +100,40 @@ def test_random_graph(random, seed):
         if step := try_step(b, feeds, values):
             values.append(step)
     outputs = " ".join(name for name, _ in values[-1:1:-3])
-    compare(model(b.nodes, feeds, outputs, b.constants), feeds, tolerance=0, optimize=seed % 3 == 0)
+    return model(b.nodes, feeds, outputs, b.constants), feeds
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_random_graph(random, seed):
+    proto, feeds = draw_graph(random, seed)
+    compare(proto, feeds, tolerance=0, optimize=seed % 3 == 0)
+    if not ON_GPU or seed % 10 == 0:  # MLX takes seconds to compile its kernels for a GPU
+        compare(proto, feeds, tolerance=0, enable_compile=False)
+
+
+def is_refused(call, *arguments, **options):
+    """Anything but a result or a clear error fails the test, as a crash does."""
+    try:
+        call(*arguments, **options)
+    except (Fail, InvalidArgument, InvalidGraph, Unimplemented) as error:
+        assert "MLX:" not in str(error) and "CUDA error" not in str(error), "bad input was passed on"
+        return True
+    return False
+
+
+def test_spoiled_graphs_give_a_result_or_an_error(random):
+    def limited(proto):
+        return session(proto, memory_limit_bytes=mlx_ep.memory_stats().active + (256 << 20))
+
+    def run(proto, feed):
+        return [each.tobytes() for each in limited(proto).run(None, feed)]
+
+    refused = 0
+    for seed in range(GRAPHS // (20 if ON_GPU else 2)):
+        proto, (feed, *_) = draw_graph(random, seed)
+        ours, before = limited(with_open_shapes(proto)), run(proto, feed)
+        for victim in "xy" * 3:
+            refused += is_refused(run, spoiled_model(random, proto), feed)
+            refused += is_refused(ours.run, None, feed | {victim: spoiled(random, feed[victim])})
+        assert [each.tobytes() for each in ours.run(None, feed)] == before
+    assert refused

@@ -45,8 +45,34 @@ const OnnxAttr *attr_find(Lowering *l, const char *name, AttrType type) {
   return attr;
 }
 
+// The CPU provider takes another value than 0 or 1 as on for some of these, and as off for others.
+static bool is_switch(const char *name) {
+  static const char *const switches[] = {"across_channels",
+                                         "antialias",
+                                         "ceil_mode",
+                                         "do_rotary",
+                                         "interleaved",
+                                         "inverse",
+                                         "is_causal",
+                                         "keepdims",
+                                         "largest",
+                                         "noop_with_empty_axes",
+                                         "normalize_routing_weights",
+                                         "normalize_variance",
+                                         "onesided",
+                                         "rotary_interleaved",
+                                         "sorted",
+                                         "training_mode",
+                                         "unidirectional"};
+  for (int i = 0; i < COUNT_OF(switches); i++)
+    if (!strcmp(name, switches[i])) return true;
+  return false;
+}
+
 int64_t attr_int(Lowering *l, const char *name, int64_t fallback) {
   const OnnxAttr *attr = attr_find(l, name, ATTR_INT);
+  if (attr && (uint64_t)attr->ints[0] > 1 && !l->claimed && is_switch(name))
+    decline(l, "attribute %s is neither 0 nor 1", name);
   return attr ? attr->ints[0] : fallback;
 }
 
