@@ -18,6 +18,24 @@ def test_eight_threads_share_a_session(random):
         assert list(pool.map(lambda feed: shared.run(None, feed)[0].tobytes(), feeds * 20)) == expected * 20
 
 
+@pytest.mark.parametrize("enable_compile", [True, False])
+def test_sessions_are_made_run_and_released_on_different_threads(random, enable_compile):
+    feeds = [layers.tokens(random, 1 + i % 3, 5 + i % 7) for i in range(8)]
+    proto = layers.encoder(random, feeds)
+
+    def bits(ours):
+        return [ours.run(None, feed)[0].tobytes() for feed in feeds * 3]
+
+    expected = bits(session(proto, enable_compile=enable_compile))
+    assert expected == expected[:8] * 3
+    before = mlx_ep.memory_stats().active
+    with ThreadPoolExecutor(8) as makers, ThreadPoolExecutor(8) as runners:
+        made = [makers.submit(session, proto, enable_compile=enable_compile) for _ in range(12)]
+        results = [runners.submit(lambda: bits(made.pop().result())) for _ in range(12)]
+        assert [each.result() for each in results] == [expected] * 12
+    assert mlx_ep.memory_stats().active <= before
+
+
 def test_a_thousand_results_stay_right_and_outlive_their_session():
     base = np.arange(80_000, dtype=F32)
     ours = session(model([node("Add", "x x", "y")], [{"x": base}]))

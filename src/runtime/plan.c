@@ -2,6 +2,7 @@
 #include "runtime/plan.h"
 
 #include <errno.h>
+#include <search.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +14,6 @@
 typedef struct Derived {
   Constant data;
   int references;
-  struct Derived *next;
 } Derived;
 
 typedef struct {
@@ -47,15 +47,22 @@ static void release_executable(const Backend *backend, Executable *executable) {
     backend->methods->release_executable(executable);
 }
 
+static int compare_derived(const void *left, const void *right) {
+  uint64_t a = ((const Derived *)left)->data.key, b = ((const Derived *)right)->data.key;
+  return (a > b) - (a < b);
+}
+
 static Derived *share_derived(const Compilation *c, uint64_t key, size_t bytes) {
   Plan *plan = c->plan;
   VEC_PUSH(&plan->arena, plan->derived, NULL);
-  Derived *derived = c->context->derived;
-  while (derived && derived->data.key != key) derived = derived->next;
-  if (!derived) {
-    if (!(derived = malloc(sizeof *derived))) arena_raise(&plan->arena, out_of_memory());
-    *derived = (Derived){.data = {.key = key, .bytes = bytes}, .next = c->context->derived};
-    c->context->derived = derived;
+  Derived wanted = {.data = {.key = key, .bytes = bytes}};
+  Derived **known = (Derived **)tfind(&wanted, &c->context->derived, compare_derived);
+  Derived *derived = known ? *known : malloc(sizeof *derived);
+  if (!derived) arena_raise(&plan->arena, out_of_memory());
+  if (!known) *derived = wanted;
+  if (!known && !tsearch(derived, &c->context->derived, compare_derived)) {
+    free(derived);
+    arena_raise(&plan->arena, out_of_memory());
   }
   derived->references++;
   return plan->derived.items[plan->derived.count - 1] = derived;
@@ -63,9 +70,7 @@ static Derived *share_derived(const Compilation *c, uint64_t key, size_t bytes) 
 
 static void release_derived(PlanContext *context, Derived *derived) {
   if (!derived || --derived->references) return;
-  Derived **link = &context->derived;
-  while (*link != derived) link = &(*link)->next;
-  *link = derived->next;
+  tdelete(derived, &context->derived, compare_derived);
   if (derived->data.device)
     context->backend->methods->weight_destroy(context->backend, derived->data.device,
                                               derived->data.bytes);

@@ -83,7 +83,8 @@ typedef struct PlanContext {
   Code code;
   Weights weights;
   Backend *backend;
-  struct Derived *derived;  // hoisted constants; one thread at a time creates or destroys plans
+  // Hoisted constants, as a tree of tsearch. One thread at a time creates or destroys plans.
+  void *derived;
 } PlanContext;
 
 // Traces and compiles the segment at `start` for the values in `slots`.
