@@ -1,10 +1,13 @@
 import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import DEVICE, ON_GPU, assert_close, ints, model, node, normal, reference, session
+from stand_in import StandIn
 from test_loading import CHAIN
 
 
@@ -34,6 +37,9 @@ def test_a_run_is_one_evaluation(tmp_path, feed):
     assert named(events, "mlx.claimed_nodes")[0]["args"] == {"value": 4}
     assert named(events, "mlx.unclaimed_nodes")[0]["args"] == {"value": 0}
     assert len(named(events, "mlx.gpu_mem_bytes")) == 5
+    assert [0 <= each["args"]["value"] <= 100 for each in named(events, "mlx.gpu_util_pct")] == [
+        True
+    ] * 5 * ON_GPU
 
 
 @pytest.mark.parametrize("variable", [None, "ONNX_GENAI_MLX_TRACE_FINE"])
@@ -80,6 +86,15 @@ def test_onnx_runtimes_profiler_gets_our_spans(tmp_path, feed):
         events = json.load(file)
     assert len(named(events, "mlx.eval")) == 1
     assert len(named(events, "map")) == ON_GPU
+
+
+def test_nvidias_tools_see_a_range_for_each_step(tmp_path):
+    tool = Path(__file__).with_name("stand_in_nvtx.c")
+    subprocess.run(["cc", "-shared", "-fPIC", tool, "-o", tmp_path / "tool.so"], check=True)
+    code = "from harness import *; feed = {'x': np.ones(4, F32)}\n"
+    code += "session(model([node('Neg', 'x', 'y', name='%s')], [feed])).run(None, feed)"
+    printed = StandIn(tmp_path).run(code, NVTX_INJECTION64_PATH=tmp_path / "tool.so")
+    assert printed == "<mlx.eval<node '%s' (Neg)>>"
 
 
 @pytest.mark.gpu

@@ -5,10 +5,25 @@
 // A long loop's later trips count towards the loop's own step.
 enum { MOST_MARKS = 1 << 14 };
 
+// Holds the stream while the host keeps adding steps. Else the GPU would wait for each launch, and
+// a short kernel's time would be mostly that.
+static void hold_stream(void *context) {
+  enum { PAUSE_NANOSECONDS = 30000 };
+  const StepTimes *times = context;
+  for (int seen = -1; seen != times->count;) {
+    seen = times->count;
+    for (int64_t end = timeline_now() + PAUSE_NANOSECONDS; timeline_now() < end;) continue;
+  }
+}
+
 Status step_times_mark(StepTimes *times, CUstream stream, const Step *step) {
   if (!times->marks && !(times->marks = calloc(MOST_MARKS, sizeof *times->marks)))
     return out_of_memory();
-  if (!step) times->count = 0, times->started = timeline_now();
+  if (!step) {
+    times->count = 0;
+    times->started = timeline_now();
+    TRY(CU(cuLaunchHostFunc, stream, hold_stream, times));
+  }
   if (times->count == MOST_MARKS) times->count--;
   struct Mark *mark = &times->marks[times->count];
   if (!mark->event) TRY(CU(cuEventCreate, &mark->event, CU_EVENT_DEFAULT));

@@ -10,7 +10,7 @@ typedef struct StepTimes {
     CUevent event;
     const Step *step;  // that ends here; NULL for the first mark
   } * marks;
-  int count;
+  atomic_int count;
   int64_t started;
 } StepTimes;
 
