@@ -179,3 +179,13 @@ def test_doctor(command, monkeypatch):
 @pytest.mark.download
 def test_a_model_by_its_name_on_the_hub(command):
     assert json.loads(command("explain", "Xenova/all-MiniLM-L6-v2", "--json")[1])["partitions"] == 1
+
+
+def test_each_command_says_what_to_do_next(command, chain, tmp_path, capfd):
+    for name, following in [("explain", "verify"), ("verify", "bench"), ("bench", "trace")]:
+        assert command(name, chain)[1].endswith(f": ort-mlx {following} '{chain}'\n")
+    assert "\nort-mlx: option trace: cannot write" in command("trace", chain, "--output", tmp_path / "a/t")[2]
+    assert "device=off leaves" in command("explain", chain, "-o", "device=off")[2]
+    with pytest.raises(SystemExit):
+        command()
+    assert "`ort-mlx doctor` is a good start" in capfd.readouterr().err

@@ -1,5 +1,6 @@
 """The platform's functions, and each way in which a GPU can be out of reach."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import DEVICE, F32, ON_GPU, model, node, run_python, session
+from harness import DEVICE, F32, ON_GPU, model, node, partitions, run_python, session
 from onnxruntime_ep_mlx import _peers
 from stand_in import StandIn
 
@@ -83,6 +84,8 @@ def test_no_driver(machine):
         ({"STAND_IN_VERSION": 12040}, ["supports CUDA 12.4", "apt install nvidia-driver-580"]),
         ({"STAND_IN_ARCHITECTURE": 75}, ["Stand-in GPU has compute capability 7.5"]),
         ({"STAND_IN_INIT_RESULT": 803}, ["does not start", "nvidia-smi", "CUDA error 803"]),
+        ({"STAND_IN_PROBE_RESULT": 2}, ["a test kernel fails on Stand-in GPU", "CUDA error 2", "nvidia-smi"]),
+        ({"STAND_IN_PROBE_FACTOR": 1}, ["a test kernel fails", "it gives 14 in place of 42"]),
         (
             {"STAND_IN_INIT_RESULT": NO_DEVICE, "CUDA_VISIBLE_DEVICES": "-1"},
             ['CUDA_VISIBLE_DEVICES is "-1"', "unset CUDA_VISIBLE_DEVICES"],
@@ -119,6 +122,45 @@ def test_a_working_gpu_is_used_in_silence(machine):
     assert (
         "device_id is 3, which is none of the 1" in machine.attempt(f"{code}; m.status(device_id=3)").stderr
     )
+
+
+def print_partitions_by_policy():
+    mlx_ep.register_execution_provider_library()
+    proto = model([node("Neg", "x", "y")], [{"x": np.ones(2, F32)}]).SerializeToString()
+    for policy in ("PREFER_GPU", "MAX_PERFORMANCE", "PREFER_CPU"):
+        settings = ort.SessionOptions()
+        settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        settings.set_provider_selection_policy(getattr(ort.OrtExecutionProviderDevicePolicy, policy))
+        print(partitions(ort.InferenceSession(proto, settings)))
+
+
+@pytest.mark.skipif(ort.get_device() != "CPU", reason="another provider may offer a GPU")
+@pytest.mark.parametrize(("gpus", "expected"), [(1, ["1", "1", "0"]), (0, ["0", "0", "0"])])
+def test_onnx_runtimes_policies_pick_us_when_we_have_a_gpu(machine, gpus, expected):
+    code = "import test_platform; test_platform.print_partitions_by_policy()"
+    assert machine.run(code, STAND_IN_GPUS=gpus, ONNXRUNTIME_EP_MLX_DEVICE="auto").split() == expected
+
+
+def test_the_probe_runs_once_and_does_not_load_mlx(machine):
+    code = "import os, onnxruntime_ep_mlx as m; assert m.gpu_active()\n"
+    code += "os.environ['STAND_IN_PROBE_RESULT'] = '2'\n"
+    code += "print(m.gpu_active(), 'libmlx' in open('/proc/self/maps').read())"
+    assert machine.run(code) == "True False\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("package", "ones"), [("torch", "torch.ones(8, 8, device='cuda')"), ("mlx", "mlx.core.ones((8, 8))")]
+)
+def test_beside_another_user_of_the_gpu(package, ones, first):
+    if not importlib.util.find_spec("mlx.core" if package == "mlx" else package):
+        pytest.skip(f"install {package}")
+    theirs = f"import {ones.partition('.ones')[0]}; assert ({ones} @ {ones}).sum().item() == 512"
+    ours = "from harness import *; x = [{'x': np.ones((8, 8), F32)}]\n"
+    ours += "for fused in (1, 0): check([node('MatMul', 'x x', 'y')], x, enable_compile=fused)"
+    done = run_python("\n".join([theirs, ours, theirs, ours][first : first + 3]))
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_doctor_notices_a_gpu_that_computes_nothing(machine):

@@ -12,8 +12,11 @@ static bool is_available(const char *kind) {
   if (strcmp(gpu_kind.name, kind) != 0) return false;
   Gpu *gpus;
   int count;
-  status_free(gpu_kind.usable(&gpus, &count));
-  return count > 0;
+  Status status = gpu_kind.usable(&gpus, &count);
+  if (!status && gpu_kind.probe) status = gpu_kind.probe(gpus);
+  bool works = !status;
+  status_free(status);
+  return works;
 }
 
 int ort_mlx_cuda_is_available(void) { return is_available("cuda"); }

@@ -76,4 +76,5 @@ def run(arguments: argparse.Namespace) -> int:
     print(common.printable(f"MLX is on {device}. The inputs are {shapes}."))
     heading = ("provider", "median ms", "load ms", "first run ms", "runs", "")
     common.print_table([heading, *(table_row(*each) for each in results.items())])
+    common.suggest(arguments, "trace", "see where the time goes")
     return 0

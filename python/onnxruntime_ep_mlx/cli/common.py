@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 import statistics
 import sys
 import time
@@ -15,6 +16,7 @@ from .._session import runtime
 
 HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?<!\.onnx)(?::(.+))?")
 HUB_FILES = ("onnx/model.onnx", "model.onnx")
+RUNTIME_PREFIX = r"^.*\[ONNXRuntimeError\] : \d+ : \w+ : (Non-zero status code .*? Status Message: )?"
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -96,6 +98,8 @@ def options_that_compute(arguments: argparse.Namespace) -> dict[str, Any]:
     """The provider options, with MLX's CPU in place of leaving the model to ONNX Runtime."""
     options = dict(getattr(arguments, "option", ()))
     found = status(**options)
+    if found.policy == "off" and "device" in options:
+        raise ValueError("device=off leaves the provider nothing to do; use auto, gpu or cpu")
     if found.warning and found.policy == "auto":
         progress(f"The GPU is not used: {found.warning}")
     return options | {"device": "gpu" if found.gpu_active or found.policy == "gpu" else "cpu"}
@@ -128,6 +132,15 @@ def median_ms(session: Any, feed: dict[str, Any], runs: int) -> float:
 def printable(text: object) -> str:
     """One line, in which a model's names cannot drive the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in " ".join(str(text).split()))
+
+
+def cause(error: Exception) -> str:
+    """The message, without ONNX Runtime's code, its place in the source and its names for our partitions."""
+    return re.sub(RUNTIME_PREFIX, "", str(error))
+
+
+def suggest(arguments: argparse.Namespace, command: str, purpose: str) -> None:
+    print(printable(f"Next, to {purpose}: ort-mlx {command} {shlex.quote(arguments.model)}"))
 
 
 def progress(text: str) -> None:

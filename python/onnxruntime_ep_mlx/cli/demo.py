@@ -79,4 +79,5 @@ def run(options: argparse.Namespace) -> int:
         print(*(f"  {score:5.2f}  {sentence}" for score, sentence in ranking), sep="\n")
         print(f"\nMLX on {found.device_name}: {ours:.2f} ms. ONNX Runtime's CPU provider: {theirs:.2f} ms.")
         print(f"The results {'match' if matches else 'DIFFER'}: the largest difference is {error:.1e}.")
+        print("Next, for a model of your own: ort-mlx explain MODEL" if matches else "Next: ort-mlx doctor")
     return 0 if matches else 1

@@ -42,4 +42,5 @@ def run(arguments: argparse.Namespace) -> int:
         common.print_table([(count, name) for name, count in counts.most_common()])
     if found.error:
         raise RuntimeError(f"the model does not run: {found.error}")
+    common.suggest(arguments, "verify", "check its results")
     return 0

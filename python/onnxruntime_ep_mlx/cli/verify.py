@@ -189,4 +189,6 @@ def run(arguments: argparse.Namespace) -> int:
     common.print_table([("output", "difference", ""), *rows, *skipped])
     if node:
         print_advice(node)
+    else:
+        common.suggest(arguments, "bench", "time it")
     return int(bool(wrong))
