@@ -1,4 +1,4 @@
-"""The programs in examples/. Each must print the right result, and its trace must show that we computed it."""
+"""The programs in examples/. Each prints the right result, and its trace shows that we computed it."""
 
 import importlib.util
 import json

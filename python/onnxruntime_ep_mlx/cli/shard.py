@@ -27,8 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     rows = [(s.model, f"{s.split_bytes / 1e6:.1f}", f"{s.shared_bytes / 1e6:.1f}") for s in shards]
     common.print_table([("model", "MB of its own", "MB that every rank holds"), *rows])
-    print(
-        f"Next, start {len(shards)} ranks, as with `mpirun -np {len(shards)}`, and in each open the folder of"
-    )
-    print("its rank, which is `onnxruntime_ep_mlx.distributed.init(strict=True).rank`.")
+    print(f"Next, start the ranks, as with `mpirun -np {len(shards)}`. Each opens its own folder:")
+    print("its number is onnxruntime_ep_mlx.distributed.init(strict=True).rank.")
     return 0
