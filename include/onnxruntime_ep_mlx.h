@@ -24,6 +24,7 @@ typedef struct OrtMlxStatus {
 } OrtMlxStatus;
 
 // Where a session would run. `device` is as the option of that name; NULL takes the environment's.
+// The first call for a GPU runs a kernel on it.
 // Returns 0; or -1 if an option is bad, and then only `warning` is set.
 ORT_MLX_API int ort_mlx_status(const char *device, OrtMlxStatus *out_status);
 

@@ -1,4 +1,5 @@
-// Groups of processes, and collective operations on host memory. See docs/distributed.md.
+// Groups of processes, and collective operations on host memory. With NCCL a buffer may also be in
+// a GPU's memory, once the work that writes it has finished. See docs/distributed.md.
 //
 // Any thread may call these; calls take turns. One that returns an int gives 0; or -1, and then
 // ort_mlx_distributed_error says why.
