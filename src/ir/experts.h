@@ -3,6 +3,8 @@
 
 #include "ir/packed.h"
 
+enum { MOST_EXPERTS = 1024 };  // that kernels take; more are left to the decompositions
+
 // int32 [rows, count]: where the largest of float32 `scores` [rows, n] are, the largest first, and
 // of equal ones the earlier. NaN counts as the least. `count` is from 1 to n.
 Node *ir_top(Graph *g, Node *scores, int64_t count);

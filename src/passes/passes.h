@@ -8,6 +8,7 @@ void pass_fuse(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
+void fuse_swiglu(Graph *g, Region *region);
 void sink_transposes(Graph *g, Region *region);
 void align_channels(Graph *g, Region *region);
 

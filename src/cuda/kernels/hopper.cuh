@@ -20,6 +20,11 @@ __forceinline__ void barrier_expect(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+// Arrives once the thread's earlier `cp.async` copies have landed.
+__forceinline__ void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits for the end of a phase, counted from 0, which must be the current one or the one before.
 __forceinline__ void barrier_wait(u32 barrier, u32 phase) {
   asm volatile(
@@ -81,6 +86,13 @@ __forceinline__ void prefetch_to_l2(const void *from, u32 bytes) {
 // The inverse of `load_matrices`.
 __forceinline__ void store_matrices(u32 address, const u32 (&in)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
+
+// The inverse of `load_transposed`.
+__forceinline__ void store_transposed(u32 address, const u32 (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),
                "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
                : "memory");
 }
@@ -190,22 +202,26 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
 #define NAMES_16 NAMES_12 ",%19,%20,%21,%22"
 #define NAMES_24 NAMES_16 ",%23,%24,%25,%26,%27,%28,%29,%30"
 #define NAMES_32 NAMES_24 ",%31,%32,%33,%34,%35,%36,%37,%38"
-#define NAMES_48 NAMES_32 ",%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54"
+#define NAMES_40 NAMES_32 ",%39,%40,%41,%42,%43,%44,%45,%46"
+#define NAMES_48 NAMES_40 ",%47,%48,%49,%50,%51,%52,%53,%54"
 #define NAMES_64 NAMES_48 ",%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70"
-#define NAMES_96 NAMES_64 ",%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87" \
-  ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102"
-#define NAMES_128 NAMES_96 ",%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116" \
-  ",%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130" \
-  ",%131,%132,%133,%134"
+#define NAMES_80 NAMES_64 ",%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86"
+#define NAMES_96 NAMES_80 ",%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102"
+#define NAMES_104 NAMES_96 ",%103,%104,%105,%106,%107,%108,%109,%110"
+#define NAMES_128 NAMES_104 ",%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122" \
+  ",%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133,%134"
 #define SUMS_4(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
 #define SUMS_8(c, i) SUMS_4(c, i), SUMS_4(c, i + 4)
 #define SUMS_12(c, i) SUMS_8(c, i), SUMS_4(c, i + 8)
 #define SUMS_16(c, i) SUMS_8(c, i), SUMS_8(c, i + 8)
 #define SUMS_24(c, i) SUMS_16(c, i), SUMS_8(c, i + 16)
 #define SUMS_32(c, i) SUMS_16(c, i), SUMS_16(c, i + 16)
+#define SUMS_40(c, i) SUMS_32(c, i), SUMS_8(c, i + 32)
 #define SUMS_48(c, i) SUMS_32(c, i), SUMS_16(c, i + 32)
 #define SUMS_64(c, i) SUMS_32(c, i), SUMS_32(c, i + 32)
+#define SUMS_80(c, i) SUMS_64(c, i), SUMS_16(c, i + 64)
 #define SUMS_96(c, i) SUMS_64(c, i), SUMS_32(c, i + 64)
+#define SUMS_104(c, i) SUMS_96(c, i), SUMS_8(c, i + 96)
 #define SUMS_128(c, i) SUMS_64(c, i), SUMS_64(c, i + 64)
 #define WGMMA(count, width, kind, tail, left, ending, constraint)                               \
   if constexpr (COUNT == count)                                                                  \
@@ -218,14 +234,17 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
   WGMMA(4, 8, 11, 12, __VA_ARGS__) WGMMA(8, 16, 15, 16, __VA_ARGS__)                             \
   WGMMA(12, 24, 19, 20, __VA_ARGS__) WGMMA(16, 32, 23, 24, __VA_ARGS__)                          \
   WGMMA(24, 48, 31, 32, __VA_ARGS__) WGMMA(32, 64, 39, 40, __VA_ARGS__)                          \
-  WGMMA(48, 96, 55, 56, __VA_ARGS__) WGMMA(64, 128, 71, 72, __VA_ARGS__)                         \
-  WGMMA(96, 192, 103, 104, __VA_ARGS__) WGMMA(128, 256, 135, 136, __VA_ARGS__)
+  WGMMA(40, 80, 47, 48, __VA_ARGS__) WGMMA(48, 96, 55, 56, __VA_ARGS__)                          \
+  WGMMA(64, 128, 71, 72, __VA_ARGS__) WGMMA(80, 160, 87, 88, __VA_ARGS__)                        \
+  WGMMA(96, 192, 103, 104, __VA_ARGS__) WGMMA(104, 208, 111, 112, __VA_ARGS__)                   \
+  WGMMA(128, 256, 135, 136, __VA_ARGS__)
 // clang-format on
 
 template <int COUNT>
 constexpr bool is_wgmma_count =
     COUNT == 4 || COUNT == 8 || COUNT == 12 || COUNT == 16 || COUNT == 24 || COUNT == 32 ||
-    COUNT == 48 || COUNT == 64 || COUNT == 96 || COUNT == 128;
+    COUNT == 40 || COUNT == 48 || COUNT == 64 || COUNT == 80 || COUNT == 96 || COUNT == 104 ||
+    COUNT == 128;
 
 // sums[64 x 2 COUNT] = a[64 x k] * b[2 COUNT x k] transposed, plus the old sums if `adds`. Float
 // counts as TF32, cut short. In warp w of the group, sums[4 j + 2 h + e] is the element in row

@@ -103,6 +103,17 @@ __forceinline__ void multiply_step(S (&sums)[ROW_BLOCKS][COLUMN_BLOCKS][4], Left
         EACH (e, 4) sums[i][j][e] += partial[i][j][e] + small[i][j][e];
 }
 
+// Two floats, rounded to half precision.
+template <class T>
+__forceinline__ u32 pack_pair(float low, float high) {
+  u32 pair = 0;
+  if constexpr (same_type<T, f16>)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (same_type<T, bf16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 __forceinline__ u32 shared_address(const void *pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }

@@ -1,0 +1,252 @@
+// Many rows times packed weights, or times those of each row's expert, on Hopper. Weights are the
+// left operand, which two warpgroups decode in registers. One warp feeds the ring, and the rest run
+// the epilogue of the tile before. A block works through many tiles, unless the BLOCKS blocks of a
+// cluster split the depth of one.
+#include "packed_ring.cuh"
+#include "strips.cuh"
+
+constexpr int MULTIPLIERS = 256, WRITERS = THREADS - MULTIPLIERS - 32;
+constexpr int SUMS_READY = 1, SUMS_TAKEN = 2, STAGES_READ = 3;  // names of barriers
+constexpr int BOUNDS_AT = 512;                                  // behind the ring's barriers
+
+// Sums wait for the epilogue as Staged [TILE_M, SUM_STRIDE]: as T behind the ring, or if they are
+// still to be added up, as floats in it.
+constexpr int SUM_STRIDE = TILE_N + 16 / sizeof(Staged);
+constexpr int STAGED_AT = HEAD_BYTES + (BLOCKS > 1 ? 0 : STAGES * STAGE_BYTES);
+using Sums = float[TILE_M / 2];
+
+struct Parameters {
+  TensorMap input, weights[2];
+  Args a;
+};
+
+constexpr u32 ACROSS = (N + COLUMNS - 1) / COLUMNS, ALL_STEPS = K / STAGE_K;
+
+struct Tile : Strip {
+  u32 edge, first_weight;
+
+  // Tiles run down a band of strips before they move across, so that the input stays in L2.
+  __forceinline__ Tile(const Args &a, const Strips &strips, u32 tile) {
+    constexpr u32 BAND = 1024 / TILE_M;
+    const u32 band = tile / (BAND * ACROSS) * BAND, place = tile % (BAND * ACROSS);
+    const u32 height = min(strips.count - band, BAND);
+    Strip::operator=(strips.find(a, band + place % height));
+    edge = place / height * COLUMNS, first_weight = expert * N + edge;
+  }
+};
+
+__forceinline__ u32 first_step(u32 rank) { return BLOCKS > 1 ? ALL_STEPS * rank / BLOCKS : 0; }
+__forceinline__ u32 end_step(u32 rank) { return BLOCKS > 1 ? first_step(rank + 1) : ALL_STEPS; }
+
+// ---- Feeding
+
+__forceinline__ void fetch_weights(const Parameters &p, const Tile &tile, Ring ring, u32 step) {
+  const Args &a = p.a;
+  const u32 stage = ring.base + ring.offset();
+  if (is_elected()) {
+    barrier_expect(ring.full(), INPUT_BYTES + WEIGHT_BYTES);
+    EACH (part, PARTS)
+      copy_box(stage + weight_offset(0, part * COLUMNS, 0), p.weights[part], step * ROW_BYTES,
+               tile.first_weight, ring.full());
+  }
+  EACH (part, PARTS) {
+    if (BITS < 16) Scales::fetch(stage, part, part ? SCALES_1 : SCALES_0, tile.first_weight, step);
+    if (ZERO_BITS) Zeros::fetch(stage, part, part ? ZEROS_1 : ZEROS_0, tile.first_weight, step);
+  }
+  if (BITS < 16) barrier_arrive_after_copies(ring.full());
+}
+
+__forceinline__ void fetch_input(const Parameters &p, const Tile &tile, Ring ring, u32 step) {
+  if (is_elected())
+    EACH (panel, STAGE_K / 64)
+      copy_box(ring.base + ring.offset() + panel * PANEL_BYTES, p.input,
+               (step * STAGE_K + 64 * panel) * sizeof(T), tile.first_input, ring.full());
+}
+
+__forceinline__ void feed(const Parameters &p, const Strips &strips, Ring ring) {
+  const u32 first = first_step(blockIdx.y), end = end_step(blockIdx.y);
+  const u32 early = LOADS_EARLY ? min(end - first, STAGES) : 0;
+#pragma unroll 1
+  for (u32 i = 0; i < early; i++)
+    fetch_weights(p, Tile(p.a, strips, blockIdx.x), {ring.base, i}, first + i);
+  await_inputs();
+#pragma unroll 1
+  for (u32 number = blockIdx.x; number < strips.count * ACROSS; number += gridDim.x) {
+    const Tile tile(p.a, strips, number);
+#pragma unroll 1
+    for (u32 step = first; step < end; step++, ring.advance()) {
+      if (ring.lap) barrier_wait(ring.empty(), ring.lap - 1);
+      fetch_input(p, tile, ring, step);
+      if (ring.lap || ring.slot >= early) fetch_weights(p, tile, ring, step);
+    }
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
+// ---- Multiplying
+
+// While one run is multiplied, the next is decoded into the other set of registers.
+__forceinline__ void multiply(Sums &sums, const Tile &tile, Ring &ring, const char *shared) {
+  constexpr int PRODUCTS = RUN_K / 16;
+  const u32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  u32 left[2][PRODUCTS][4] = {}, previous = 0;
+  pin(sums);
+#pragma unroll 1
+  for (u32 step = first_step(blockIdx.y); step < end_step(blockIdx.y); step++, ring.advance()) {
+    const char *stage = shared + ring.offset();
+    const u32 input = __shfl_sync(~0u, ring.base + ring.offset(), 0);  // in a uniform register
+    barrier_wait(ring.full(), ring.lap);
+    WeightRow rows[2];
+    EACH (half, 2) rows[half].read_blocks(stage, row + 8 * half, tile.first_weight, step);
+    EACH (run, STAGE_K / RUN_K) {
+      EACH (half, 2) rows[half].read_run(stage, row, 8 * half, run);
+      wgmma_wait<1>();
+      if (run == 1 && previous && threadIdx.x % 32 == 0) barrier_arrive(previous);
+      EACH (k, PRODUCTS) {
+        pin(left[run % 2][k]);
+        EACH (i, 4) left[run % 2][k][i] = rows[i % 2].pair(run, 2 * k + i / 2);
+        pin(left[run % 2][k]);
+      }
+      wgmma_begin();
+      EACH (k, PRODUCTS)
+        wgmma<T>(
+            sums, left[run % 2][k],
+            tile_descriptor(input, (run * PRODUCTS + k) % 4) + run * RUN_K / 64 * PANEL_BYTES / 16);
+      wgmma_commit();
+    }
+    previous = ring.empty();
+  }
+  wgmma_wait<0>();
+  EACH (i, 2 * PRODUCTS) pin(left[i % 2][i / 2]);
+  pin(sums);
+  if (threadIdx.x % 32 == 0) barrier_arrive(previous);
+}
+
+__forceinline__ void put_down(Staged *staged, const Sums &sums) {
+  const u32 lane = threadIdx.x % 32;
+  EACH (j, TILE_M / 16) {
+    const float *eight = sums + 8 * j;
+    Staged *corner = staged + 16 * j * SUM_STRIDE + threadIdx.x / 32 * 16;
+    if constexpr (BLOCKS > 1) {
+      EACH (i, 8)
+        ((float *)
+             corner)[(i / 4 * 8 + lane % 4 * 2 + i % 2) * SUM_STRIDE + i / 2 % 2 * 8 + lane / 4] =
+            eight[i];
+    } else {
+      u32 pairs[4];
+      EACH (i, 4) pairs[i] = pack_pair<T>(eight[2 * i], eight[2 * i + 1]);
+      store_transposed(
+          shared_address(corner + (lane / 16 * 8 + lane % 8) * SUM_STRIDE + lane / 8 % 2 * 8),
+          pairs);
+    }
+  }
+}
+
+// ---- Writing
+
+__forceinline__ void add_up(float (&results)[LANES], const Staged *own,
+                            const float (&biases)[2][LANES]) {
+  EACH (part, PARTS) {
+    float sums[LANES];
+    EACH (e, LANES) sums[e] = biases[part][e];
+    EACH (block, BLOCKS) {
+      const auto read = load<LANES>((BLOCKS > 1 ? in_block(own, block) : own) + part * COLUMNS, 0);
+      EACH (e, LANES) sums[e] += widen(read.lanes[e]);
+    }
+    EACH (e, LANES)
+      results[e] = part ? __fdividef(results[e], 1 + __expf(-results[e])) * sums[e] : sums[e];
+  }
+}
+
+// By `threads` threads, of which this is number `thread`. A batch of rows is computed before any is
+// stored, so that the epilogue's loads overlap; in it a row past the end repeats the last.
+__forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *staged, u32 thread,
+                                u32 threads) {
+  constexpr int ROW_THREADS = COLUMNS / LANES, OWN_ROWS = (TILE_M + BLOCKS - 1) / BLOCKS;
+  constexpr int TURNS = (OWN_ROWS - 1) / ((MULTIPLIERS + WRITERS) / ROW_THREADS) + 1;
+  constexpr int BATCH = TURNS <= 6 ? TURNS : TURNS <= 12 ? (TURNS + 1) / 2 : 6;
+  const u32 own_column = thread % ROW_THREADS * LANES, stride = threads / ROW_THREADS;
+  const u32 skipped = BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0, column = tile.edge + own_column;
+  const u32 end = min(min(tile.end - tile.top, TILE_M), skipped + OWN_ROWS);
+  float biases[2][LANES];
+  EACH (e, 2 * LANES) biases[e % 2][e / 2] = -0.f;  // the sum with which costs nothing
+  if (column < N) read_bias_0(a, (tile.first_weight + own_column) / LANES, biases[0]);
+  if (column < N) read_bias_1(a, (tile.first_weight + own_column) / LANES, biases[1]);
+  __syncwarp();
+  if (BLOCKS > 1) cluster_sync();
+  if (BLOCKS == 1) sync_threads(SUMS_READY, MULTIPLIERS + WRITERS);
+  if (column >= N) return;
+#pragma unroll 1
+  for (u32 first = skipped + thread / ROW_THREADS; first < end; first += BATCH * stride) {
+    float sums[LANES];
+    decltype(write_value(a, 0, 0, sums)) results[BATCH];
+    EACH (i, BATCH) {
+      const u32 row = min(first + i * stride, end - 1);
+      add_up(sums, staged + row * SUM_STRIDE + own_column, biases);
+      results[i] = write_value(a, tile.top + row, column / LANES, sums);
+    }
+    EACH (i, BATCH)
+      if (first + i * stride < end)
+        write_store(a, tile.top + first + i * stride, column / LANES, results[i]);
+  }
+}
+
+// All but the feeding warp. The multipliers help to write the last tile.
+template <bool MULTIPLIES>
+__forceinline__ void work(const Args &a, const Strips &strips, Ring ring, char *shared) {
+  Staged *staged = (Staged *)(shared + STAGED_AT);
+  await_inputs();
+#pragma unroll 1
+  for (u32 number = blockIdx.x; number < strips.count * ACROSS; number += gridDim.x) {
+    const Tile tile(a, strips, number);
+    const bool is_last = number + gridDim.x >= strips.count * ACROSS;
+    if (MULTIPLIES) {
+      Sums sums = {};
+      multiply(sums, tile, ring, shared);
+      if (BLOCKS > 1) sync_threads(STAGES_READ, MULTIPLIERS);
+      if (number != blockIdx.x) sync_threads(SUMS_TAKEN, MULTIPLIERS + WRITERS);
+      put_down(staged, sums);
+      if (!is_last) {
+        signal_threads(SUMS_READY, MULTIPLIERS + WRITERS);
+        continue;
+      }
+    }
+    const u32 first = is_last ? 0 : MULTIPLIERS;
+    write_tile(a, tile, staged, threadIdx.x - first, MULTIPLIERS + WRITERS - first);
+    __syncwarp();
+    if (is_last) break;
+    signal_threads(SUMS_TAKEN, MULTIPLIERS + WRITERS);
+  }
+  if (BLOCKS > 1) cluster_meet();  // until the others have read this block's sums
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    packed_hopper(const __grid_constant__ Parameters p) {
+  extern __shared__ __align__(1024) char shared[];
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const Ring ring = {shared_address(shared)};
+  if (warp == 8 && is_elected()) {
+    prefetch_map(p.input);
+    EACH (part, PARTS) prefetch_map(p.weights[part]);
+  }
+  if (warp < 8 && is_elected()) {
+    for (Ring each = {ring.base, warp}; each.slot < STAGES; each.slot += 8)
+      barrier_init(each.full(), BITS < 16 ? 33 : 1), barrier_init(each.empty(), MULTIPLIERS / 32);
+    publish_shared();
+  }
+  __syncthreads();
+  if (EXPERTS) await_inputs();
+  const Strips strips(p.a, (u32 *)(shared + BOUNDS_AT));
+  if (warp < MULTIPLIERS / 32) {
+    work<true>(p.a, strips, ring, shared);
+  } else {
+    if (warp == THREADS / 32 - 1) {
+      feed(p, strips, ring);
+      __syncwarp();
+      if (BLOCKS > 1) cluster_sync(), cluster_meet();
+    } else {
+      work<false>(p.a, strips, ring, shared);
+    }
+  }
+}
