@@ -1,6 +1,8 @@
 // Turns placed nodes into steps and buffers.
 #include <limits.h>
 
+#include <stdlib.h>
+
 #include "cuda/scheduler.h"
 #include "mlx/tape.h"
 
@@ -163,12 +165,39 @@ bool schedule_has_only_kernels(const Schedule *schedule) {
   return true;
 }
 
+typedef struct {
+  int depth;
+  Node *node;
+} Result;
+
+static int compare_depths(const void *left, const void *right) {
+  const Result *a = left, *b = right;
+  return a->depth != b->depth ? a->depth - b->depth : a->node->id - b->node->id;
+}
+
+// Shallow results come first. A layer then appends to its cache before the next layer runs, and its
+// keys and values need not be kept until the logits are done.
+static NodeList step_order(Graph *g, const Region *region) {
+  NodeList order = region_order(g, region);
+  int *depths = NEW(g->arena, int, g->node_count), count = region->results.count;
+  FOR_EACH (node, order)
+    for (int i = 0; i < (*node)->count; i++)
+      depths[(*node)->id] = (int)max64(depths[(*node)->id], depths[(*node)->in[i]->id] + 1);
+  Result *results = NEW(g->arena, Result, count);
+  for (int i = 0; i < count; i++)
+    results[i] = (Result){depths[region->results.items[i]->id], region->results.items[i]};
+  qsort(results, count, sizeof *results, compare_depths);
+  Region sorted = {region->args};
+  for (int i = 0; i < count; i++) VEC_PUSH(g->arena, sorted.results, results[i].node);
+  return region_order(g, &sorted);
+}
+
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
                           Modules *modules) {
   Scheduler s = {g, target, NEW(g->arena, Schedule, 1), modules, .nested_bytes = sym_int(g, 0)};
   s.is_body = first_unaligned != INT_MAX;
   s.schedule->launches = sym_int(g, 0);
-  NodeList order = region_order(g, region);
+  NodeList order = step_order(g, region);
   place_nodes(&s, region, order);
   for (int i = 0; i < region->args.count; i++)
     s.placements[region->args.items[i]->id].buffer =
