@@ -22,6 +22,13 @@ static inline bool overlap(Memory a, Memory b) {
   return (char *)a.data < (char *)b.data + b.bytes && (char *)b.data < (char *)a.data + a.bytes;
 }
 
+// `count` runs of `bytes` each, which lie a pitch apart.
+typedef struct RowCopy {
+  char *to_device;
+  const char *from_host;
+  size_t to_pitch, from_pitch, bytes, count;
+} RowCopy;
+
 typedef struct Call {
   Bindings *bindings;
   // As the region lists them, aligned to 16 bytes on the device. A result overlaps nothing, unless
@@ -61,6 +68,7 @@ typedef struct BackendMethods {
   Status (*allocate)(DeviceFrame *frame, size_t bytes, void **out_device);
   void (*deallocate)(DeviceFrame *frame, void *device, size_t bytes);
   Status (*copy)(DeviceFrame *frame, void *to_device, Memory from);
+  Status (*copy_rows)(DeviceFrame *frame, RowCopy rows);  // optional, where each `copy` is costly
   Status (*run)(DeviceFrame *frame, const Executable *executable, const Call *call);
   // Waits for all work. It, or an earlier `run`, reports a check that has failed.
   Status (*finish)(DeviceFrame *frame);

@@ -69,32 +69,66 @@ static void note_valid(const GroupRun *r, int64_t entry, int64_t from, int64_t e
     r->mirror->witnesses[entry * r->shape.rows + row] = witness(r, entry, row);
 }
 
-static void upload_span(CacheRun *run, const GroupRun *r, const Span *span) {
-  const Device *device = &run->frame->device;
-  const Mirror *mirror = r->mirror;
-  int64_t entry = span->entry, from = min64(mirror->valid[entry], span->first);
-  if (r->mirrors && from &&
-      mirror->witnesses[entry * r->shape.rows + from - 1] != witness(r, entry, from - 1))
-    from = 0;
-  if (from == span->first) return;
-  if (r->mirrors && from && r->group->total && is_blank(r, entry, from))
+// How many of the rows that the span reads are in the window already.
+static int64_t rows_held(CacheRun *run, const GroupRun *r, const Span *span) {
+  int64_t entry = span->entry, held = min64(r->mirror->valid[entry], span->first);
+  if (!r->mirrors || !held) return held;
+  if (r->mirror->witnesses[entry * r->shape.rows + held - 1] != witness(r, entry, held - 1))
+    return 0;
+  if (held < span->first && r->group->total && is_blank(r, entry, held))
     arena_raise(
         &run->arena,
         fail(STATUS_INVALID,
              "the lengths skip row %" PRId64 " of the cache, which no run has written. With "
              "onnxruntime-genai, call get_logits() between generate_next_token() and "
              "append_tokens()",
-             from));
-  for (int i = 0; i < r->shape.caches; i++)
-    for (int64_t lane = 0; lane < r->shape.lanes; lane++) {
-      char *window = mirror->device + i * mirror->window_bytes;
-      Memory rows = {(char *)r->pasts[i] + row_offset(r, r->capacity, entry, lane, from),
-                     (span->first - from) * r->shape.row_bytes};
-      arena_check(&run->arena, device->methods->copy(
-                                   device->frame,
-                                   window + row_offset(r, r->shape.rows, entry, lane, from), rows));
+             held));
+  return held;
+}
+
+static Status copy_rows(const Device *device, RowCopy rows) {
+  if (device->methods->copy_rows) return device->methods->copy_rows(device->frame, rows);
+  for (size_t i = 0; i < rows.count; i++)
+    TRY(device->methods->copy(device->frame, rows.to_device + i * rows.to_pitch,
+                              (Memory){(char *)rows.from_host + i * rows.from_pitch, rows.bytes}));
+  return OK;
+}
+
+// The same rows of neighbouring entries.
+typedef struct {
+  int64_t entry, entries, from, end;
+} Upload;
+
+static void upload(CacheRun *run, const GroupRun *r, Upload u) {
+  size_t row_bytes = r->shape.row_bytes;
+  for (int i = 0; u.entries && i < r->shape.caches; i++) {
+    char *window = r->mirror->device + i * r->mirror->window_bytes;
+    RowCopy rows = {window + row_offset(r, r->shape.rows, u.entry, 0, u.from),
+                    r->pasts[i] + row_offset(r, r->capacity, u.entry, 0, u.from),
+                    r->shape.rows * row_bytes,
+                    r->capacity * row_bytes,
+                    (u.end - u.from) * row_bytes,
+                    u.entries * r->shape.lanes};
+    arena_check(&run->arena, copy_rows(&run->frame->device, rows));
+  }
+}
+
+// Neighbours of about the same length go together, each with the rows of the longest.
+static void fill_windows(CacheRun *run, const GroupRun *r) {
+  Upload waiting = {0};
+  FOR_EACH (span, r->spans.all) {
+    int64_t from = rows_held(run, r, span), end = span->first;
+    if (from == end) continue;
+    note_valid(r, span->entry, from, end);
+    if (span->entry != waiting.entry + waiting.entries || from != waiting.from ||
+        2 * min64(end, waiting.end) < max64(end, waiting.end)) {
+      upload(run, r, waiting);
+      waiting = (Upload){span->entry, 0, from};
     }
-  note_valid(r, entry, from, span->first);
+    waiting.entries++;
+    waiting.end = max64(waiting.end, end);
+  }
+  upload(run, r, waiting);
 }
 
 static Memory places_of_new_rows(CacheRun *run, const GroupRun *r) {
@@ -129,7 +163,7 @@ static void open_group(CacheRun *run, GroupRun *r) {
     run->supplied[group->caches.items[i].window] =
         (Memory){r->mirror->device + i * r->mirror->window_bytes,
                  row_offset(r, r->shape.rows, r->shape.entries, 0, 0), true};
-  FOR_EACH (span, r->spans.all) upload_span(run, r, span);
+  fill_windows(run, r);
 }
 
 typedef struct {
