@@ -138,6 +138,21 @@ static Status copy(DeviceFrame *frame, void *to_device, Memory from) {
   return status;
 }
 
+static Status copy_rows(DeviceFrame *frame, RowCopy rows) {
+  CUDA_MEMCPY2D description = {.srcMemoryType = CU_MEMORYTYPE_HOST,
+                               .srcHost = rows.from_host,
+                               .srcPitch = rows.from_pitch,
+                               .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                               .dstDevice = device_address(rows.to_device),
+                               .dstPitch = rows.to_pitch,
+                               .WidthInBytes = rows.bytes,
+                               .Height = rows.count};
+  Status status;
+  frame->busy = true;
+  WITH_GPU(frame->backend, status, status = CU(cuMemcpy2DAsync, &description, frame->stream));
+  return status;
+}
+
 static Status run(DeviceFrame *frame, const Executable *executable, const Call *call) {
   Status status;
   WITH_GPU(frame->backend, status, status = frame_run(frame, executable, call));
@@ -167,6 +182,7 @@ static const BackendMethods methods = {
     .allocate = allocate,
     .deallocate = deallocate,
     .copy = copy,
+    .copy_rows = copy_rows,
     .run = run,
     .finish = finish,
 };
