@@ -50,10 +50,10 @@ def test_explain(command, tmp_path):
     code, out, _ = command("explain", path)
     assert code == 0
     assert "takes 1 of 2 nodes, in 1 partition." in out
-    assert r"\x1b[2J odd  output 'y' holds string" in out
+    assert r"\x1b[2J odd  output 0 holds string" in out
     report = json.loads(command("explain", path, "--json")[1])
     assert report["declined"] == [
-        {"node": "\x1b[2J\nodd", "operator": "Cast", "reason": "output 'y' holds string"}
+        {"node": "\x1b[2J\nodd", "operator": "Cast", "reason": "output 0 holds string"}
     ]
 
 

@@ -38,9 +38,9 @@ def test_each_declined_node_has_its_reason():
     found = explained(nodes)
     assert (found.partitions, found.claimed) == (2, 2)
     assert found.declined == [
-        ('to "text"', "Cast", "output 't' holds string"),
+        ('to "text"', "Cast", "output 0 holds string"),
         ("u", "StringConcat", "the operator is not implemented"),
-        ("b", "Cast", "input 'u' holds string"),
+        ("b", "Cast", "input 0 holds string"),
     ]
 
 

@@ -1,5 +1,6 @@
 """Registering the library, the Python names, and the choice of device."""
 
+import ctypes
 import subprocess
 
 import harness
@@ -51,6 +52,9 @@ def test_library_links_no_runtime_and_exports_only_its_interface():
 
 def test_names():
     assert mlx_ep.get_ep_names() == [mlx_ep.get_ep_name()] == [mlx_ep.ep_name()] == ["MLXExecutionProvider"]
+    assert (mlx_ep.get_library_path(), mlx_ep.version()) == (mlx_ep.library_path(), mlx_ep.__version__)
+    settings = ort.SessionOptions()
+    assert mlx_ep.append_to_session_options(settings) is settings
     assert mlx_ep.vendor() == "onnxruntime-ep-mlx"
     assert mlx_ep.register_execution_provider_library() == mlx_ep.register_execution_provider_library()
     device = next(each for each in ort.get_ep_devices() if each.ep_name == mlx_ep.EP_NAME)
@@ -93,6 +97,20 @@ def test_missing_runtime_names_the_command():
         "import sys; sys.modules['onnxruntime'] = None\nimport onnxruntime_ep_mlx as m; m.providers()"
     )
     assert "pip install --upgrade 'onnxruntime>=1.26'" in done.stderr
+
+
+def test_an_old_runtime_is_named(monkeypatch):
+    """The library is given a stand-in for ONNX Runtime's table, whose first entry makes a status."""
+    text, said = ctypes.create_string_buffer(b"1.25.1"), []
+    create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)(lambda _, m: said.append(m))
+    getter = ctypes.CFUNCTYPE(ctypes.c_void_p)
+    base = (getter * 2)(getter(lambda: ctypes.addressof(create)), getter(lambda: ctypes.addressof(text)))
+    library = ctypes.CDLL(mlx_ep.library_path())
+    library.CreateEpFactories(b"", base, None, None, 0, ctypes.byref(ctypes.c_size_t()))
+    assert said == [b"the MLX provider needs ONNX Runtime 1.26 or later, and this is 1.25.1"]
+    monkeypatch.setattr(ort, "__version__", "1.25.1")
+    with pytest.raises(ImportError, match=r"1\.25\.1 is too old\. Run: pip install"):
+        mlx_ep.providers(DEVICE)
 
 
 def test_a_value_that_only_a_body_uses(random):

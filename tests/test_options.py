@@ -2,7 +2,7 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import DEVICE, F32, model, node, partitions, session
+from harness import DEVICE, F32, lowered, model, node, partitions, session
 
 FEED = {"x": np.ones(3, F32)}
 MODEL = model([node("Sigmoid", "x", "y")], [FEED])
@@ -70,3 +70,28 @@ def test_a_capture_that_writes_no_file_says_so(tmp_path, capfd):
 def test_providers_refuses_a_bad_option_before_the_runtime_can_fall_back():
     with pytest.raises(ValueError, match='unknown option "precison"'):
         mlx_ep.providers(DEVICE, precison="tf32")
+
+
+@pytest.mark.parametrize("name", ["cuda", "Metal", "rocm", "webgpu", "directml", " CoreML "])
+def test_other_names_of_the_gpu(name):
+    assert mlx_ep.status(name).policy == "gpu"
+
+
+def test_no_compile_beats_the_option(monkeypatch):
+    unfused = lowered(MODEL, FEED, enable_compile=False)
+    assert lowered(MODEL, FEED) != unfused
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_NO_COMPILE", "1")
+    assert lowered(MODEL, FEED, enable_compile=True) == unfused
+
+
+def test_the_summary_and_the_declined_nodes_are_logged_when_asked_for(capfd):
+    nodes = [node("Neg", "x", "n"), node("Cast", "n", "y", to=8), node("Cast", "x", "z", to=8)]
+
+    def logged(**options):
+        mlx_ep.InferenceSession(model(nodes, [FEED], "y z").SerializeToString(), device=DEVICE, **options)
+        return [line for line in capfd.readouterr().err.splitlines() if "onnxruntime-ep-mlx" in line]
+
+    (summary,), (declined,) = logged(verbose=True), logged(claim_debug=True)
+    assert "claimed 1 of 3 nodes in 1 partitions, on " in summary
+    assert "(Cast)" in declined and "string" in declined
+    assert logged() == []

@@ -58,7 +58,7 @@ def cause(machine, warns=True, **variables):
     done = machine.attempt("import test_platform; test_platform.print_selection()", **variables)
     assert done.returncode == 0, done.stderr
     warning, error = json.loads(done.stdout)
-    assert warning == (error if warns else None)
+    assert warning == (f"{error}. device=off stays on the CPU quietly." if warns else None)
     assert done.stderr.count(f"{error}. device=off stays on the CPU quietly") == warns
     assert warns or not done.stderr
     return error
@@ -168,6 +168,7 @@ def test_doctor_notices_a_gpu_that_computes_nothing(machine):
     details = {each["name"]: each["detail"] for each in json.loads(done.stdout)["checks"] if not each["ok"]}
     assert done.returncode == 1
     assert "wrong result" in details["kernels on the GPU"]
+    assert "MLX does not load" in details["MLX on the GPU"]
     assert "[cuda13]" in details["MLX on the GPU"]
 
 

@@ -72,6 +72,18 @@ def test_fine_tracing_of_sizes_and_data_dependent_nodes(tmp_path):
     assert {event["name"] for event in events if event["cat"] == "gpu.op"} == {"Shape", "NonZero", "Mul"}
 
 
+def test_a_trace_is_bounded(tmp_path):
+    """Shape runs on the host, and its long name fills the trace quickly."""
+    feed, path = {"x": ints(1)}, tmp_path / "t.json"
+    nodes = [node("Shape", "x", f"y{i}", name=f"{i}" * 1000) for i in range(50)]
+    ours = session(model(nodes, [feed], "y0"), trace=path, trace_fine=True)
+    for _ in range(1200):
+        ours.run(None, feed)
+    del ours
+    assert path.stat().st_size < 80 << 20
+    assert named(json.loads(path.read_text()), "mlx.end")[0]["args"]["dropped_events"] > 0
+
+
 def test_a_path_that_cannot_be_written_fails_at_once(tmp_path, feed):
     with pytest.raises(Exception, match=r"option trace: cannot write .*No such file"):
         session(model(CHAIN, [feed]), trace=tmp_path / "missing/t.json")

@@ -1,5 +1,6 @@
 #include "cuda/probe.h"
 
+#include <nvtx3/nvToolsExt.h>
 #include <pthread.h>
 
 #include "cuda/modules.h"
@@ -29,6 +30,7 @@ static Status run(const Gpu *gpu, const Module *module) {
 }
 
 static Status compile_and_run(Gpu *gpu) {
+  nvtxInitialize(NULL);  // before runs on several threads could race to do it
   if (!gpu->context) TRY(CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device));
   Module *module;
   TRY(module_acquire(gpu, "probe", source, 0, &module));

@@ -159,14 +159,15 @@ static OrtStatus *connect_api(const OrtApiBase *base) {
   char *rest;
   long major = strtol(base->GetVersionString(), &rest, 10),
        minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
-  ort_version = major == 1 ? (int)minor : INT_MAX;
-  if (ort_version < ORT_API_VERSION) {
+  int version = major == 1 ? (int)minor : INT_MAX;
+  if (version < ORT_API_VERSION) {
     char message[256];
     snprintf(message, sizeof message,
              "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION,
              base->GetVersionString());
     return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
   }
+  ort_version = version;
   ort = base->GetApi(ORT_API_VERSION);
   ort_ep = ort->GetEpApi();
   return NULL;

@@ -44,8 +44,10 @@ int ort_mlx_status_with(const char *const *names, const char *const *values, siz
   SET_TEXT(out_status->policy, policies[options.device]);
   SET_TEXT(out_status->backend, selection.gpu ? gpu_kind.name : "cpu");
   SET_TEXT(out_status->device_name, selection.gpu ? selection.gpu->name : "CPU");
-  if (selection.trouble && (selection.has_gpu || options.device == DEVICE_GPU))
-    SET_TEXT(out_status->warning, selection.trouble->message);
+  bool insists = options.device == DEVICE_GPU;
+  if (selection.trouble && (selection.has_gpu || insists))
+    snprintf(out_status->warning, sizeof out_status->warning, "%.900s%s",
+             selection.trouble->message, insists ? "" : ". device=off stays on the CPU quietly.");
   out_status->gpu_active = selection.gpu != NULL;
   status_free(selection.trouble);
   return 0;

@@ -24,13 +24,14 @@ static void check_values(Lowering *l, const OnnxValues *values, const char *role
   FOR_EACH (each, *values) {
     const OnnxValue *value = *each;
     if (!value) continue;
+    int place = (int)(each - values->items);  // not its name, so that like reasons read alike
     DType dtype = value->type.dtype;
     if (!dtype_carrier(dtype) || (dtype_is_storage(dtype) && !(flags & TAKES_STORAGE)))
-      decline(l, "%s '%s' holds %s", role, value->name, dtype_name(dtype));
+      decline(l, "%s %d holds %s", role, place, dtype_name(dtype));
     if ((value->type.is_sequence || value->type.is_optional) && !(flags & TAKES_SEQUENCES))
-      decline(l, "%s '%s' is not a tensor", role, value->name);
+      decline(l, "%s %d is not a tensor", role, place);
     if (value->type.rank > MAX_MODEL_RANK)
-      decline(l, "%s '%s' has more than %d axes", role, value->name, MAX_MODEL_RANK);
+      decline(l, "%s %d has more than %d axes", role, place, MAX_MODEL_RANK);
   }
 }
 
