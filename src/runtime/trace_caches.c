@@ -50,7 +50,7 @@ static bool describe_dense(Tracer *t, CacheGroup *group) {
     return false;
   if (claim_host_value(t->plan, t->slots, positions)) return true;
   // The sum of a growing mask is new work at each step, so on the device it gets its own segment.
-  Binding *computed = t->bindings[l->node->inputs.items[LAST_POSITIONS]->id];
+  Binding *computed = binding_of(t, l->node->inputs.items[LAST_POSITIONS]->id);
   if (!computed || !computed->is_set || sym_is_constant(group->total) || !is_replayed(t, group))
     return false;
   computed->to_host = true;

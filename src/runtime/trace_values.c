@@ -77,13 +77,17 @@ static Node *enter_tensor(void *context, int slot, Sym *item) {
   return bits < 8 ? unpack_storage(g, arg, tensor->dtype, input->shape) : arg;
 }
 
+Binding *binding_of(const Tracer *t, int slot) { return map_get(&t->bindings, &slot, sizeof slot); }
+
 static Binding *new_binding(Tracer *t, int slot, Binding binding) {
-  if (!t->bindings[slot]) VEC_PUSH(t->g->arena, t->touched, slot);
-  return t->bindings[slot] = arena_copy(t->g->arena, &binding, sizeof binding);
+  void **known = map_slot(t->g->arena, &t->bindings, &slot, sizeof slot);
+  if (!*known) VEC_PUSH(t->g->arena, t->touched, slot);
+  return *known = arena_copy(t->g->arena, &binding, sizeof binding);
 }
 
 Value slot_value(Tracer *t, int slot) {
-  if (t->bindings[slot]) return t->bindings[slot]->value;
+  const Binding *known = binding_of(t, slot);
+  if (known) return known->value;
   Graph *g = t->g;
   Value value = {t->slots[slot].kind};
   if (value.kind == VALUE_TENSOR) value = tensor_value(g, enter_tensor(t, slot, sym_int(g, 0)));
@@ -119,7 +123,6 @@ static Node *first_token(void *context) {
 void tracer_init(Tracer *t, Plan *plan, const PlanContext *context, const Slot *slots) {
   *t = (Tracer){
       .plan = plan, .g = &plan->graph, .context = context, .slots = slots, .at = plan->start};
-  t->bindings = NEW(&plan->arena, Binding *, context->code.lives.count);
   plan->graph.inputs = (struct GraphInputs){first_token, arg_to_host, t};
 }
 
@@ -176,7 +179,7 @@ static int shared_result(Tracer *t, const Binding *binding, int item) {
 }
 
 static void leave_slot(Tracer *t, int slot) {
-  const Binding *binding = t->bindings[slot];
+  const Binding *binding = binding_of(t, slot);
   PlanSlot output = {slot,
                      binding->value.kind,
                      binding->value.count,
@@ -201,7 +204,7 @@ void end_segment(Tracer *t, Point next) {
   t->plan->next = next;
   for (int to_host = 1; to_host >= 0; to_host--)
     FOR_EACH (slot, t->touched) {
-      const Binding *binding = t->bindings[*slot];
+      const Binding *binding = binding_of(t, *slot);
       if (binding->to_host != to_host) continue;
       bool is_saved = *slot >= code->saved_slot && *slot < code->saved_slot + next.saved;
       if (!is_saved && !code_is_live(code, *slot, next.instruction)) {

@@ -18,7 +18,7 @@ typedef struct Tracer {
   Graph *g;
   const PlanContext *context;
   const Slot *slots;
-  Binding **bindings;  // by slot; NULL until the segment touches it
+  Map bindings;  // by slot
   VEC(int) touched;
   Map sizes, tensors_by_arg, results_by_node;
   Point at;
@@ -30,6 +30,7 @@ typedef struct Tracer {
 // ---- trace_values.c: the segment's inputs and outputs
 
 void tracer_init(Tracer *t, Plan *plan, const PlanContext *context, const Slot *slots);
+Binding *binding_of(const Tracer *t, int slot);  // NULL until the segment touches the slot
 Value slot_value(Tracer *t, int slot);
 Value traced_value(Tracer *t, const OnnxValue *value);  // VALUE_NONE for NULL
 Binding *set_slot(Tracer *t, int slot, Value value);
