@@ -20,7 +20,8 @@ static void arrange_convolutions(Graph *g, Region *region) {
 
 void pass_fuse(Graph *g, Region *region) {
   static void (*const fusions[])(Graph *, Region *) = {
-      fuse_packed, fuse_norms, fuse_attention, arrange_convolutions, fuse_linears, fuse_swiglu};
+      fuse_scans,           fuse_packed,  fuse_norms, fuse_attention,
+      arrange_convolutions, fuse_linears, fuse_swiglu};
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);
     region_verify(g, region);

@@ -5,6 +5,7 @@
 
 // Finds the fused nodes in what exporters spell out.
 void pass_fuse(Graph *g, Region *region);
+void fuse_scans(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
