@@ -2,12 +2,12 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/library.h"
+#include "base/parallel.h"
 #include "base/stop.h"
 
 #ifdef __APPLE__
@@ -74,9 +74,6 @@ static Status serve(const Request *request) {
 }
 
 static void *work(void *unused) {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, NULL);  // signals are the host's business
   pthread_mutex_lock(&worker.lock);
   for (;;) {
     while (!worker.request) pthread_cond_wait(&worker.changed, &worker.lock);
@@ -87,19 +84,6 @@ static void *work(void *unused) {
   return unused;
 }
 
-static Status start_thread(void) {
-  pthread_attr_t attributes;
-  pthread_t thread;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
-  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-  int error = pthread_create(&thread, &attributes, work, NULL);
-  pthread_attr_destroy(&attributes);
-  if (error) return fail(STATUS_PLATFORM, "cannot start a thread for MLX: %s", strerror(error));
-  worker.process = getpid();
-  return OK;
-}
-
 Status mlx_run(MlxBuild build, size_t cache_limit,
                Status (*job)(const MlxBridge *mlx, void *context), void *context) {
   if (worker.process && worker.process != getpid())
@@ -107,7 +91,8 @@ Status mlx_run(MlxBuild build, size_t cache_limit,
                 "MLX does not survive a fork: start worker processes with 'spawn'");
   Request request = {build, cache_limit, job, context, OK, stop_flag};
   pthread_mutex_lock(&worker.turn);
-  if (!worker.process) request.status = start_thread();
+  if (!worker.process && !(request.status = thread_start(work, STACK_BYTES)))
+    worker.process = getpid();
   if (!request.status) {
     pthread_mutex_lock(&worker.lock);
     worker.request = &request;
