@@ -5,6 +5,7 @@
 // that some threads skip, or an index outside a buffer, fails the launch.
 #pragma once
 
+#include <float.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -22,18 +23,15 @@ struct ulong2 {
   ulong2(long, long) {}
 };
 
+using float16_t = _Float16;
+
 struct bfloat16_t {
   uint16_t bits;
-  explicit operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
-};
-
-struct float16_t {
-  uint16_t bits;
-  explicit operator float() const {
-    const float size = __builtin_bit_cast(float, uint32_t(bits & 0x7fff) << 13) * 0x1p112F;
-    const float special = bits & 0x3ff ? NAN : INFINITY;
-    return (bits >> 15 ? -1 : 1) * (size < 65536 ? size : special);
+  explicit bfloat16_t(float x) {
+    const uint32_t whole = __builtin_bit_cast(uint32_t, x);
+    bits = x != x ? 0x7fc0 : (whole + 0x7fff + (whole >> 16 & 1)) >> 16;
   }
+  explicit operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
 };
 
 // Both operands have one type, as Metal would find a mixed call ambiguous.
@@ -49,11 +47,12 @@ T max(T a, T b) {
 namespace precise {
 inline float exp(float x) { return expf(x); }
 inline float rsqrt(float x) { return 1 / sqrtf(x); }
+inline float tanh(float x) { return tanhf(x); }
 }  // namespace precise
 
 namespace emulation {
 
-constexpr int LANES = 32, MOST_THREADS = 128, STACK_BYTES = 64 << 10;
+constexpr int LANES = 32, MOST_THREADS = 512, STACK_BYTES = 64 << 10;
 enum State { READY, IN_SIMD_GROUP, IN_THREADGROUP, FINISHED };
 
 struct Fiber {

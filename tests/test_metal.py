@@ -20,20 +20,22 @@ from harness import (
     run_python,
     session,
 )
+from test_host_caches import Conversation, two_layers
 
-ON_METAL = ON_GPU and mlx_ep.metal_is_available()
+from metal import ON_METAL, as_metal  # noqa: F401
+
 pytestmark = pytest.mark.skipif(ON_GPU and not ON_METAL, reason="CUDA has kernels of its own")
-
-
-@pytest.fixture(autouse=True)
-def as_metal(monkeypatch):
-    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_TEST_CAPABILITIES", "metal")
 
 
 def played(proto, feed, **options):
     """The operation of each node that reaches the back end."""
     text = lowered(proto, feed, **options).split("for the back end\n")[1]
     return re.findall(r"= (?:native )?(\w+)", text)
+
+
+def calls(text):
+    """What MLX computes for a dump, with each elementwise group as one `map`."""
+    return re.findall(r"^mlx (\w+)", text, re.M)
 
 
 def decomposed(proto):
@@ -117,6 +119,33 @@ def test_packed_weights_are_prepared_once(random, bits):
     assert "quantized_matmul" not in played(proto, feed, enable_compile=False)
 
 
+def test_decoding_never_copies_a_cache(random, tmp_path):
+    dump = tmp_path / "ir.txt"
+    talk = Conversation(session(two_layers(), dump_ir=dump), random, capacity=2000).steps(30, 12)
+    assert calls(dump.read_text()).count("sdpa") == 4
+    dump.unlink()
+    talk.steps(1, 1, 3)
+    assert "cached_attention" in calls(dump.read_text())
+    assert not {"scatter", "sdpa", "matmul"} & set(calls(dump.read_text()))
+
+
+def test_replaced_rows_alone_come_from_the_device(random):
+    feed = {"x": normal(random, 50, 3), "u": normal(random, 2, 3)}
+    proto = model([node("ScatterND", "x i u", "y")], [feed], constants={"i": np.array([[7], [2]])})
+    compare(proto, [feed], 0)
+    assert "scatter" not in calls(lowered(proto, feed))
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_a_rotary_embedding_is_one_kernel_after_its_tables(random, interleaved):
+    shapes = {"x": (2, 4, 5, 16), "cos": (2, 5, 8), "sin": (2, 5, 8)}
+    feed = {name: normal(random, *shape, dtype=F16) for name, shape in shapes.items()}
+    proto = model([node("RotaryEmbedding", "x cos sin", "y", interleaved=interleaved)], [feed], opset=23)
+    compare(proto, [feed])
+    text = lowered(proto, feed)
+    assert calls(text) == ["cast", "cast", "neg", "select", "map"]
+
+
 def test_groups_serve_every_broadcast_and_stay_within_the_kernel_arguments(random):
     names = [f"x{i}" for i in range(70)]
     nodes = [node("Where", f"c {names[i]} {names[i + 1]}", f"p{i}") for i in range(0, 70, 2)]
@@ -172,7 +201,9 @@ def test_the_self_test_reaches_each_fast_path(capsys):
     checks = json.loads(capsys.readouterr().out)["checks"]
     assert ([each for each in checks if not each["ok"]], code) == ([], 0)
     calls = {call for each in checks for call in each["calls"]}
-    assert calls == {"layer_norm", "rms_norm", "addmm", "quantized_matmul", "sdpa"}
+    gathered = {"gather_mm", "gather_qmm"}
+    kernels = {"cached_attention", "delta_chunks", "delta_steps", "selective_scan"}
+    assert calls == {"layer_norm", "rms_norm", "addmm", "quantized_matmul", "sdpa"} | gathered | kernels
 
 
 def test_the_self_test_reports_a_wrong_result(capsys, monkeypatch):
@@ -181,7 +212,7 @@ def test_the_self_test_reports_a_wrong_result(capsys, monkeypatch):
     compute, first = self_test.compute, self_test.cases()[:1]
     monkeypatch.setattr(self_test, "cases", lambda: first)
     monkeypatch.setattr(
-        self_test, "compute", lambda *a, **o: compute(*a, **o) * (1.001 if o["enable_compile"] else 1)
+        self_test, "compute", lambda *a, **o: [compute(*a, **o)[0] * (1.001 if o["enable_compile"] else 1)]
     )
     assert self_test.run(as_json=False) == 1
     report = capsys.readouterr().out

@@ -47,8 +47,8 @@ typedef struct DeltaStripe {
   TokenRows query, key, value, decay, beta;  // `beta` may lack data
   int64_t tokens, size, columns;
   int64_t queries, query_head_stride;  // of those that share the head
-  float scale, epsilon;                // with an epsilon, queries and keys are normalised
-  bool by_channel, value_major;
+  float scale, epsilon;
+  bool normalizes, by_channel, value_major;
   const float *state;
   float *next_state;  // it may be the same memory
   int64_t state_stride;

@@ -31,7 +31,7 @@ INLINE void copy_matrix(const float *from, int64_t from_stride, int64_t rows, in
 INLINE float unit_factor(const DeltaStripe *d, const float *x) {
   int64_t count = d->size;
   Floats squares = {0};
-  if (!d->epsilon) return 1;
+  if (!d->normalizes) return 1;
   EACH_VECTOR(Floats a = load_some(x + i, left, 0); squares += a * a)
   return 1 / sqrtf(total(squares) + d->epsilon);
 }

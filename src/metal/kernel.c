@@ -6,13 +6,15 @@
 
 #include "base/kernel_files.h"
 #include "base/library.h"
+#include "mlx/write_back.h"
 #include "passes/passes.h"
+#include "passes/rewrite.h"
 
 // Under Metal's table on a CPU, it names a library that runs the kernels; see tests/metal.py.
 #define EMULATOR_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR"
 
-enum { GROUP_THREADS = 128, PROBE_BYTES = 256 << 20 };
-static const float most_disagreement = 1e-3F;
+enum { LANES = 32, PROBE_BYTES = 256 << 20 };
+enum { SIMD_GROUPS, UNSCATTERED };  // a node's settings
 
 static bool fits_int(Graph *g, Sym *size) { return guard_less(g, size, sym_int(g, INT32_MAX)); }
 
@@ -20,15 +22,63 @@ Node *metal_launch(Metal *metal, Graph *g, MetalLaunch launch) {
   for (int i = 0; i < launch.count; i++)
     if (!fits_int(g, ir_size(g, launch.in[i]))) return NULL;
   if (!fits_int(g, shape_product(g, &launch.shape, 0, launch.shape.rank)) ||
-      !fits_int(g, sym_times(g, launch.groups, GROUP_THREADS)))
+      !fits_int(g, sym_times(g, launch.groups, (int64_t)launch.simd_groups * LANES)))
     return NULL;
   size_t length = strlen(launch.variant);
   void **text = map_slot(g->arena, &metal->texts, launch.variant, length);
   if (!*text) *text = arena_copy(g->arena, launch.variant, length + 1);
-  int64_t identity = (int64_t)hash_bytes(0, launch.variant, length);  // hoisting ignores texts
-  return ir_node(g,
-                 &(Node){OP_NATIVE, F32, launch.shape, launch.count, launch.in,
-                         .attrs.native = {*text, MLX_KERNEL, {identity}, .groups = launch.groups}});
+  double identity =
+      (double)(hash_bytes(0, launch.variant, length) >> 11);  // hoisting ignores texts
+  return ir_node(g, &(Node){OP_NATIVE, launch.dtype, launch.shape, launch.count, launch.in,
+                            .attrs.native = {*text,
+                                             MLX_KERNEL,
+                                             {launch.simd_groups, launch.unscattered},
+                                             identity,
+                                             launch.groups}});
+}
+
+Node *metal_sizes(Graph *g, Sym **sizes, int count) {
+  return ir_host(g, I32, SHAPE(sym_int(g, count)), sizes);
+}
+
+Node *metal_numbers(Graph *g, double first, double second) {
+  return ir_concat2(g, ir_with_rank(g, ir_float(g, F32, first), 1),
+                    ir_with_rank(g, ir_float(g, F32, second), 1), 0);
+}
+
+static Node *skip_scatters(Rewriter *r, Node *native) {
+  if (native->attrs.native.call != MLX_KERNEL) return NULL;
+  Node proto = *native;
+  proto.in = arena_copy(r->g->arena, (void *)native->in, native->count * sizeof(Node *));
+  proto.attrs.native.settings[UNSCATTERED] = 0;
+  for (int i = 0; i < native->count; i++) {
+    const Node *scatter = replacing_scatter(native->in[i]);
+    if (scatter && native->attrs.native.settings[UNSCATTERED] >> i & 1)
+      proto.in[i] = ir_reshape(r->g, scatter->in[0], native->in[i]->shape);
+  }
+  return ir_node(r->g, &proto);
+}
+
+// gather(scatter(x, places, rows), wanted) -> rows where `wanted` is among `places`, else x
+static Node *gather_past_scatter(Rewriter *r, Node *gather) {
+  Graph *g = r->g;
+  Node *scatter = gather->in[0], *wanted = gather->in[1];
+  if (replacing_scatter(scatter) != scatter || gather->attrs.gather.axis || wanted->op != OP_ARG ||
+      ir_rank(wanted) != 1 || ir_rank(gather) != 2 || !scatter->in[1]->count ||
+      scatter->in[1]->dtype != wanted->dtype ||
+      guard_less(g, ir_size(g, scatter),
+                 sym_mul(g, ir_size(g, wanted), ir_size(g, scatter->in[1]))))
+    return NULL;
+  Node *is_same = ir_cast(g, ir_binary(g, OP_EQ, ir_unsqueeze(g, wanted, 1), scatter->in[1]), I32);
+  Node *sources = ir_flatten(g, ir_argmax(g, is_same, 1, false), 0, 2);
+  return ir_select(g, ir_cast(g, ir_reduce(g, OP_MAX, is_same, axis_bit(1)), BOOL),
+                   ir_gather(g, scatter->in[2], sources, 0),
+                   ir_gather(g, scatter->in[0], wanted, 0));
+}
+
+void metal_skip_scatters(Graph *g, Region *region) {
+  static const Rule rules[] = {{OP_NATIVE, skip_scatters}, {OP_GATHER, gather_past_scatter}, {0}};
+  rewrite(g, region, rules, NULL);
 }
 
 // ---- Playing
@@ -60,16 +110,17 @@ MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in) {
     text_add(&header, "#define %s %s\n", macro, strsep(&rest, " "));
   }
   // MLX keeps one source for each name.
-  text_add(&title, "%s_%llx", name, (unsigned long long)native->attrs.native.settings[0]);
+  text_add(&title, "%s_%llx", name, (unsigned long long)native->attrs.native.number);
   MlxKernel kernel = {title.chars,
                       header.chars,
                       source_of(arena, name),
                       inputs,
                       (int)sym_eval(native->attrs.native.groups, p->run->bindings),
-                      GROUP_THREADS};
+                      (int)native->attrs.native.settings[SIMD_GROUPS] * LANES};
   if (p->run->device == MLX_AS_METAL) bind_emulator(p, &kernel);
-  return player_call(p, (MlxCall){MLX_KERNEL, .count = native->count, .in = in,
-                                  .shape = player_shape(p, native), .kernel = &kernel});
+  return player_call(p,
+                     (MlxCall){MLX_KERNEL, .count = native->count, .in = in, .dtype = native->dtype,
+                               .shape = player_shape(p, native), .kernel = &kernel});
 }
 
 // ---- The check at first use
@@ -82,8 +133,10 @@ Node *metal_sample(Graph *g, DType dtype, Shape shape, double size) {
 }
 
 Node *metal_distance(Graph *g, Node *a, Node *b) {
-  Node *apart = ir_flatten(g, ir_unary(g, OP_ABS, ir_sub(g, a, b)), 0, ir_rank(a));
-  return ir_reduce(g, OP_MAX, apart, axis_bit(0));
+  double allowed = a->dtype == BF16 ? 2e-2 : a->dtype == F16 ? 3e-3 : 1e-3;
+  Node *apart = ir_unary(g, OP_ABS, ir_widen(g, ir_sub(g, a, b)));
+  apart = ir_reduce(g, OP_MAX, ir_flatten(g, apart, 0, ir_rank(a)), axis_bit(0));
+  return ir_with(g, OP_DIV, apart, allowed);
 }
 
 typedef struct {
@@ -103,7 +156,7 @@ static bool keeps(const void *metal, Graph *g, Node *node) {
 static Status judge(void *context, void *const *results) {
   (void)context;
   float apart = *(const float *)results[0];
-  return apart <= most_disagreement ? OK : fail(STATUS_INTERNAL, "it is wrong by %g", apart);
+  return apart <= 1 ? OK : fail(STATUS_INTERNAL, "its error is %g times the limit", apart);
 }
 
 // Metal shares the host's memory, so the tables that builders have made stay where they are.
@@ -146,7 +199,7 @@ static bool passes(Trial trial) {
   return passed;
 }
 
-// Only key sizes and flags tell variants apart, so their number is bounded.
+// Only small sizes and flags tell variants apart, so their number is bounded.
 typedef struct Verdict {
   struct Verdict *next;
   uint64_t key;

@@ -1,6 +1,6 @@
 // Metal kernels of our own, for the fused nodes that MLX lacks. Each is the body of a function in
-// kernels/NAME.metal, whose signature MLX writes. It runs in threadgroups of four SIMD-groups,
-// reads dense inputs, and fills the float32 tensor `out`. All indices fit an int.
+// kernels/NAME.metal, whose signature MLX writes. It reads dense inputs, and fills the tensor
+// `out`. All indices fit an int.
 #pragma once
 
 #include "base/log.h"
@@ -20,21 +20,33 @@ typedef struct MetalLaunch {
   int count;
   Node **in;
   Shape shape;
-  Sym *groups;
+  Sym *groups;      // threadgroups
+  int simd_groups;  // in each
+  DType dtype;
+  int unscattered;  // a bit set of the inputs that it may read as they were before their OP_SCATTER
 } MetalLaunch;
 
-// Gives the largest difference between `variant` and the decomposition, on samples like `node`.
+// Gives the `metal_distance` between `variant` and the decomposition, on samples like `node`.
 typedef Node *MetalProbe(Metal *metal, Graph *g, const Node *node, const char *variant);
 
 // Whether kernels can run, and this one agrees with its decomposition. That is tried once in a
 // process for each variant and types of operands. If it does not, a warning is logged.
 bool metal_trusts(Metal *metal, Graph *g, const Node *node, const char *variant, MetalProbe *probe);
-// For probes: numbers from -`size` to `size` in no pattern, and how far two tensors are apart.
+// For probes: numbers from -`size` to `size` in no pattern, and how far two tensors are apart, in
+// units of what their type allows.
 Node *metal_sample(Graph *g, DType dtype, Shape shape, double size);
 Node *metal_distance(Graph *g, Node *a, Node *b);
 
 Node *metal_launch(Metal *metal, Graph *g, MetalLaunch launch);  // NULL if a tensor is too large
+// Inputs of int and of float.
+Node *metal_sizes(Graph *g, Sym **sizes, int count);
+Node *metal_numbers(Graph *g, double first, double second);
+// MLX copies a cache to scatter into it, so this lets kernels and gathers read round the scatter.
+// It comes last, so that the runtime sees a cache with one user.
+void metal_skip_scatters(Graph *g, Region *region);
 MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in);
 
-// Replaces the gated delta rules and selective scans that have a kernel.
-void metal_arrange_states(Metal *metal, Graph *g, Region *region);
+// These give NULL where there is no kernel.
+Node *metal_cached_attention(Metal *metal, Graph *g, Node *node);
+Node *metal_gated_delta(Metal *metal, Graph *g, Node *pick);
+Node *metal_selective_scan(Metal *metal, Graph *g, Node *node);

@@ -4,17 +4,9 @@
 #include "ir/gated_delta.h"
 #include "ir/selective_scan.h"
 #include "metal/kernel.h"
-#include "passes/rewrite.h"
-
-#define QUOTED(text) #text
-#define TEXT_OF(macro) QUOTED(macro)  // printf would follow the locale
 
 // A lane holds up to 64 elements of the state. Shorter sequences would leave half a chunk empty.
 enum { MOST_SIZE = 256, TILE = 8, MOST_STEPS = 4, LANES = 32, SIMD_GROUPS = 4 };
-
-static Node *int_table(Graph *g, Sym **items, int count) {
-  return ir_host(g, I32, SHAPE(sym_int(g, count)), items);
-}
 
 static bool is_small(const Sym *size) { return sym_is_constant(size) && size->value <= MOST_SIZE; }
 
@@ -27,13 +19,13 @@ static int columns_of(const GatedDelta *d, bool in_chunks) {
 
 static const char *delta_variant(Graph *g, const GatedDelta *d, bool in_chunks) {
   return arena_format(g->arena,
-                      "%s sizes scale query key value state decay beta bounds KEY_SIZE=%d "
+                      "%s sizes numbers query key value state decay beta bounds KEY_SIZE=%d "
                       "COLUMNS=%d HAS_BETA=%d HAS_BOUNDS=%d BY_CHANNEL=%d VALUE_MAJOR=%d "
-                      "NORMALIZES=%d EPSILON=%sf CAPTURED=%d",
+                      "NORMALIZES=%d CAPTURED=%d",
                       in_chunks ? "delta_chunks" : "delta_steps", (int)ir_dim(g, d->key, 3)->value,
                       columns_of(d, in_chunks), d->beta != NULL, d->bounds != NULL,
                       !sym_is(ir_dim(g, d->decay, 3), 1), d->value_major, d->normalizes,
-                      TEXT_OF(UNIT_EPSILON), (int)d->captured);
+                      (int)d->captured);
 }
 
 // The kernel gives the state, the updates and the output, one after another.
@@ -48,9 +40,9 @@ static Node *delta_result(Metal *metal, Graph *g, const GatedDelta *d, const cha
   }
   Sym *const *dim = d->value->shape.dim, *sequences = ir_dim(g, d->state, 0);
   Sym *sizes[] = {dim[1], sequences, dim[2], ir_dim(g, d->query, 2), ir_dim(g, d->key, 2), dim[3]};
-  Node *table = int_table(g, sizes, COUNT_OF(sizes));
+  Node *table = metal_sizes(g, sizes, COUNT_OF(sizes));
   Node *in[] = {table,
-                ir_with_rank(g, ir_float(g, F32, d->scale), 1),
+                metal_numbers(g, d->scale, UNIT_EPSILON),
                 d->query,
                 d->key,
                 d->value,
@@ -61,8 +53,8 @@ static Node *delta_result(Metal *metal, Graph *g, const GatedDelta *d, const cha
   int columns = SIMD_GROUPS * columns_of(d, strstr(variant, "delta_chunks") != NULL);
   Sym *groups =
       sym_mul(g, sym_mul(g, sequences, dim[2]), sym_ceil_div(g, dim[3], sym_int(g, columns)));
-  Node *all =
-      metal_launch(metal, g, (MetalLaunch){variant, COUNT_OF(in), in, SHAPE(total), groups});
+  Node *all = metal_launch(
+      metal, g, (MetalLaunch){variant, COUNT_OF(in), in, SHAPE(total), groups, SIMD_GROUPS, F32});
   if (!all) return NULL;
   return ir_reshape(g, ir_slice(g, all, 0, starts[wanted], counts[wanted], 1),
                     gated_delta_shape(g, d, wanted));
@@ -81,7 +73,7 @@ static Node *probe_delta(Metal *metal, Graph *g, const Node *node, const char *v
   d.decay = ir_with(g, OP_SUB, metal_sample(g, F32, gates, 0.1), 0.1);
   if (d.beta)
     d.beta = ir_with(g, OP_ADD, metal_sample(g, F32, SHAPE(batch, length, heads, one), 0.4), 0.5);
-  if (d.bounds) d.bounds = int_table(g, (Sym *[]){sym_int(g, 0), heads, heads, length}, 4);
+  if (d.bounds) d.bounds = metal_sizes(g, (Sym *[]){sym_int(g, 0), heads, heads, length}, 4);
   d.state = metal_sample(g, F32, gated_delta_shape(g, &d, DELTA_STATE), 1);
   GatedDelta wide = d;
   wide.value = ir_widen(g, d.value);
@@ -102,17 +94,15 @@ static bool takes_chunks(Graph *g, const GatedDelta *d) {
          !guard_less(g, dim[2], ir_dim(g, d->query, 2)) && guard_less(g, most, dim[1]);
 }
 
-static Node *gated_delta(Rewriter *r, Node *pick) {
-  Graph *g = r->g;
+Node *metal_gated_delta(Metal *metal, Graph *g, Node *pick) {
   const Node *node = pick->in[0];
-  if (node->op != OP_GATED_DELTA) return NULL;
   for (int i = 0; i < node->count; i++)
     if (node->in[i]->dtype == F64) return NULL;
   GatedDelta d = gated_delta_of_node(node);
   if (!is_small(ir_dim(g, d.key, 3))) return NULL;
   const char *variant = delta_variant(g, &d, takes_chunks(g, &d));
-  if (!metal_trusts(r->context, g, node, variant, probe_delta)) return NULL;
-  Node *result = delta_result(r->context, g, &d, variant, (DeltaResult)pick->attrs.pick.result);
+  if (!metal_trusts(metal, g, node, variant, probe_delta)) return NULL;
+  Node *result = delta_result(metal, g, &d, variant, (DeltaResult)pick->attrs.pick.result);
   return result ? ir_cast(g, result, pick->dtype) : NULL;
 }
 
@@ -136,10 +126,11 @@ static Node *scan_result(Metal *metal, Graph *g, const Node *node, const char *v
                                          ? sym_int(g, 0)
                                          : shape_product(g, shape, axis + 1, SCAN_RANK);
   }
-  in[0] = int_table(g, sizes, COUNT_OF(sizes));
+  in[0] = metal_sizes(g, sizes, COUNT_OF(sizes));
   Sym *groups = sym_ceil_div(g, shape_product(g, &node->shape, 1, AXES),
                              sym_int(g, SIMD_GROUPS * LANES / parts_of(node)));
-  return metal_launch(metal, g, (MetalLaunch){variant, COUNT_OF(in), in, node->shape, groups});
+  return metal_launch(
+      metal, g, (MetalLaunch){variant, COUNT_OF(in), in, node->shape, groups, SIMD_GROUPS, F32});
 }
 
 static Node *probe_scan(Metal *metal, Graph *g, const Node *node, const char *variant) {
@@ -154,19 +145,13 @@ static Node *probe_scan(Metal *metal, Graph *g, const Node *node, const char *va
   return metal_distance(g, scan_result(metal, g, scan, variant), scan);
 }
 
-static Node *selective_scan(Rewriter *r, Node *node) {
-  Sym *size = ir_dim(r->g, node->in[SCAN_STATE], 3);
+Node *metal_selective_scan(Metal *metal, Graph *g, Node *node) {
+  Sym *size = ir_dim(g, node->in[SCAN_STATE], 3);
   if (!is_small(size)) return NULL;
   const char *variant = arena_format(
-      r->g->arena,
+      g->arena,
       "selective_scan sizes steps rate value key query state STATE_SIZE=%d PARTS=%d EXPONENTIAL=%d",
       (int)size->value, parts_of(node), (int)node->attrs.selective_scan.exponential);
-  return metal_trusts(r->context, r->g, node, variant, probe_scan)
-             ? scan_result(r->context, r->g, node, variant)
-             : NULL;
-}
-
-void metal_arrange_states(Metal *metal, Graph *g, Region *region) {
-  static const Rule rules[] = {{OP_PICK, gated_delta}, {OP_SELECTIVE_SCAN, selective_scan}, {0}};
-  rewrite(g, region, rules, metal);
+  return metal_trusts(metal, g, node, variant, probe_scan) ? scan_result(metal, g, node, variant)
+                                                           : NULL;
 }

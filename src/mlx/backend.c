@@ -5,15 +5,18 @@
 #include <strings.h>
 
 #include "cpu/schedule.h"
+#include "metal/kernel.h"
 #include "mlx/native.h"
 #include "mlx/tape.h"
+#include "mlx/write_back.h"
 
 #define CAPABILITIES_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_CAPABILITIES"
 
 typedef struct {
   Backend base;
   int device;
-  const VectorCode *code;  // if it runs kernels of our own
+  const VectorCode *code;        // if it runs kernels of our own
+  _Atomic(int64_t) evaluations;  // counted only for gpu_capture
 } MlxBackend;
 
 static int device_of(const void *backend) { return ((const MlxBackend *)backend)->device; }
@@ -30,7 +33,7 @@ struct DeviceFrame {
 
 struct Executable {
   const Tape *tape;
-  int args, results;
+  WriteBack outputs;
   const Schedule *schedule;  // in place of the above
 };
 
@@ -49,13 +52,17 @@ static Executable *compile(Backend *backend, Graph *g, const Region *region) {
   if (code_of(backend))
     return arena_copy(g->arena, &(Executable){.schedule = cpu_schedule(g, region)},
                       sizeof(Executable));
-  region = native_group(g, region, device_of(backend), &backend->options);
-  Executable executable = {tape_create(g, region), region->args.count, region->results.count};
-  return arena_copy(g->arena, &executable, sizeof executable);
+  Executable *executable = NEW(g->arena, Executable, 1);
+  executable->outputs = write_back_plan(g, region);
+  Region *played = &executable->outputs.region;
+  if (native_is_on(device_of(backend), &backend->options)) metal_skip_scatters(g, played);
+  executable->tape = tape_create(g, native_group(g, played, device_of(backend), &backend->options));
+  return executable;
 }
 
 static void describe(const Executable *executable, Text *text) {
   if (executable->schedule) cpu_describe(executable->schedule, text);
+  if (executable->tape) tape_describe(executable->tape, text);
 }
 
 static Status weight_create(Backend *backend, size_t bytes, void **out_device) {
@@ -94,28 +101,44 @@ static Status copy(DeviceFrame *frame, void *to_device, Memory from) {
 }
 
 typedef struct {
-  const Memory *results;
-  int count;
+  const WriteBack *plan;
+  const Call *call;
 } Destination;
 
 static Status deliver(void *context, void *const *results) {
   const Destination *destination = context;
-  for (int i = 0; i < destination->count; i++)
-    memcpy(destination->results[i].data, results[i], destination->results[i].bytes);
+  write_back(destination->plan, destination->call, results);
   return OK;
+}
+
+static Status set_capture(const MlxBridge *mlx, void *path) {
+  return annotate(mlx_status(mlx->capture(path)),
+                  "option gpu_capture needs a new .gputrace path, and MTL_CAPTURE_ENABLED=1");
+}
+
+static Status run_tape(MlxBackend *backend, const TapeRun *tape) {
+  Options *options = &backend->base.options;
+  if (!*options->gpu_capture || backend->evaluations++ != options->gpu_capture_eval)
+    return tape_run(tape);
+  size_t cache_limit = (size_t)options->cache_limit_bytes / 2;
+  TRY(mlx_run(MLX_BUILD_CPU, cache_limit, set_capture, options->gpu_capture));
+  Status status = tape_run(tape);
+  status_free(mlx_run(MLX_BUILD_CPU, cache_limit, set_capture, NULL));
+  return status;
 }
 
 static Status run(DeviceFrame *frame, const Executable *executable, const Call *call) {
   if (executable->schedule)
     return cpu_run(executable->schedule, code_of(frame->backend), &frame->pool,
                    &frame->backend->options, call);
-  void **args = (void **)calloc(executable->args + 1, sizeof(void *));
+  void **args = (void **)calloc(executable->outputs.region.args.count + 1, sizeof(void *));
   if (!args) return out_of_memory();
-  for (int i = 0; i < executable->args; i++) args[i] = call->args[i].data;
-  Status status = tape_run(
+  for (int i = 0; i < executable->outputs.region.args.count; i++) args[i] = call->args[i].data;
+  Status status = run_tape(
+      (MlxBackend *)frame->backend,
       &(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, device_of(frame->backend),
                  &frame->backend->options, host_room(&frame->backend->options), .deliver = deliver,
-                 .context = &(Destination){call->results, executable->results}});
+                 .context = &(Destination){&executable->outputs, call}});
   free((void *)args);
   return status;
 }
@@ -160,6 +183,7 @@ Status mlx_backend_create_on(int device, const Options *options, Logger logger,
   *backend = (MlxBackend){{&methods, *options, logger},
                           device,
                           device == MLX_CPU && options->enable_compile ? vector_code() : NULL};
+  backend->base.updates_host_memory = backend->code;
   *out_backend = &backend->base;
   return OK;
 }

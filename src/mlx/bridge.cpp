@@ -160,6 +160,10 @@ const char *record(MlxArray *const *arrays, int count, int device, bool tf32, Ml
   });
 }
 
+const char *capture(const char *path) {
+  return guarded([&] { path ? mx::metal::start_capture(path) : mx::metal::stop_capture(); });
+}
+
 MlxMemory memory() {
   MlxMemory memory = {};
   guarded([&] {
@@ -176,6 +180,7 @@ extern "C" __attribute__((visibility("default"))) const MlxBridge ort_mlx_bridge
     .start = start,
     .open_metal = open_metal,
     .wire = [](size_t limit) { return guarded([&] { mx::set_wired_limit(limit); }); },
+    .capture = capture,
     .allocate = allocate,
     .deallocate = deallocate,
     .wrap = array_from<wrap>,

@@ -36,7 +36,11 @@ enum {
   MLX_RMS_NORM,                   // the same, with no shift
   MLX_ADDMM,                      // x [m, k], weight [n, k], bias [n]
   MLX_QUANTIZED_MATMUL,           // x, bytes, scales, offsets; the size of a group, and the bits
-  MLX_SDPA,                       // query, key, value, mask?; whether it is causal, and the scale
+  // The last two for x [rows, 1, 1, k], by stacked weights, without a bias, and then with uint32
+  // experts [rows, repeats]. The number says whether those ascend.
+  MLX_GATHER_MM,
+  MLX_GATHER_QMM,
+  MLX_SDPA,  // query, key, value, mask?; whether it is causal, and the scale
   // Scalars, and arrays of one shape. Each step of `program` is an elementwise operation, its type,
   // its count of operands, and their places among the arrays and then the steps. A space follows
   // each number.
@@ -44,7 +48,7 @@ enum {
   MLX_KERNEL,  // the inputs of `kernel`
 };
 
-// A Metal kernel of our own, with one float32 output.
+// A Metal kernel of our own, with one output.
 typedef struct MlxKernel {
   const char *name, *header, *body;  // the name stands for the other two
   const char *const *inputs;
@@ -100,6 +104,8 @@ typedef struct MlxBridge {
   // Metal only. Any thread may call these two, one at a time.
   const char *(*open_metal)(MlxGpu *out_gpu);
   const char *(*wire)(size_t limit);
+  // Starts to write a GPU trace, or with NULL ends it. It does nothing without Metal.
+  const char *(*capture)(const char *path);
 
   // Not for CUDA. Memory of MLX's own for the back end, which `wrap` knows again.
   const char *(*allocate)(size_t bytes, void **out_data);

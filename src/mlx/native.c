@@ -1,7 +1,8 @@
-// Norms and products, and the playing of all native nodes.
+// The rules that make native nodes, and the playing of all native nodes.
 #include "mlx/native.h"
 
-#include "ir/packed.h"
+#include "ir/cached_attention.h"
+#include "ir/experts.h"
 #include "metal/kernel.h"
 #include "mlx/player.h"
 #include "passes/rewrite.h"
@@ -50,7 +51,7 @@ static Node *linear(Rewriter *r, Node *node) {
 static Node *offsets_of(Graph *g, PackedWeight w) {
   if (!w.zeros) return ir_with(g, OP_MUL, w.scales, -(1 << (w.bits - 1)));
   if (w.zeros->dtype != U8) return ir_unary(g, OP_NEG, ir_mul(g, w.zeros, w.scales));
-  Node *blocks = ir_iota(g, I32, ir_dim(g, w.scales, 1)), *per_byte = ir_int(g, I32, 8 / w.bits);
+  Node *blocks = ir_iota(g, I32, ir_dim(g, w.scales, -1)), *per_byte = ir_int(g, I32, 8 / w.bits);
   Node *shifts = ir_with(g, OP_MUL, ir_binary(g, OP_REM, blocks, per_byte), (double)w.bits);
   Node *in[] = {w.scales, w.zeros, ir_div(g, blocks, per_byte), ir_cast(g, shifts, U8)};
   return ir_node(g, &(Node){OP_NATIVE, w.scales->dtype, w.scales->shape, COUNT_OF(in), in,
@@ -67,37 +68,72 @@ static Node *by_group(Graph *g, Node *parameter, Sym *groups, int64_t group, int
   if (group == block) return parameter;
   Node *field =
       ir_add(g, ir_mul(g, ir_iota(g, I64, groups), ir_int(g, I64, group)), ir_int(g, I64, first));
-  Node *last = ir_sym(g, I64, sym_plus(g, ir_dim(g, parameter, 1), -1));
+  Node *last = ir_sym(g, I64, sym_plus(g, ir_dim(g, parameter, -1), -1));
   return ir_gather(g, parameter,
-                   ir_binary(g, OP_MIN, ir_div(g, field, ir_int(g, I64, block)), last), 1);
+                   ir_binary(g, OP_MIN, ir_div(g, field, ir_int(g, I64, block)), last), -1);
 }
 
-// A block that is no multiple of a group changes its scale in the middle of some. The product is
-// then a sum of two, each of which sees one half of every group.
-static Node *packed_linear(Rewriter *r, Node *node) {
-  Graph *g = r->g;
-  if (!is_metal_float(node->dtype)) return NULL;
-  PackedWeight w = packed_weight(node);
+static int64_t group_of(PackedWeight w) {
   int64_t group = MOST_GROUP;
   while (group > LEAST_GROUP && w.block % group) group /= 2;
-  Sym *groups = sym_ceil_div(g, sym_times(g, ir_dim(g, w.scales, 1), w.block), sym_int(g, group));
-  Sym *depth = sym_times(g, groups, group);
-  Node *x = pad_last(g, node->in[0], depth), *offsets = offsets_of(g, w), *sum = packed_bias(node);
-  Node *bytes = pad_last(g, w.bytes, sym_times(g, groups, group * w.bits / 8));
-  int64_t part = w.block % group ? BLOCK_UNIT : group;
+  return group;
+}
+
+// `product` lacks its first four operands and its settings. A block that is no multiple of a group
+// changes its scale in the middle of some. The product is then a sum of two, each of which sees one
+// half of every group.
+static Node *multiply_packed(Graph *g, Node *x, PackedWeight w, Node product) {
+  int64_t group = group_of(w), part = w.block % group ? BLOCK_UNIT : group;
+  Sym *fields = sym_times(g, ir_dim(g, w.bytes, -1), 8 / w.bits);
+  Sym *groups = sym_ceil_div(g, fields, sym_int(g, group)), *depth = sym_times(g, groups, group);
+  Node *offsets = offsets_of(g, w), *sum = NULL;
   Node *parts = ir_with(g, OP_AND, ir_iota(g, I32, depth), BLOCK_UNIT);
+  x = pad_last(g, x, depth);
+  product.attrs.native.settings[0] = group, product.attrs.native.settings[1] = w.bits;
+  product.in[1] = pad_last(g, w.bytes, sym_times(g, groups, group * w.bits / 8));
   for (int64_t first = 0; first < group; first += part) {
-    Node *seen = part == group ? x
-                               : ir_select(g, ir_with(g, OP_EQ, parts, (double)first), x,
-                                           ir_float(g, x->dtype, 0));
-    Node *in[] = {seen, bytes, by_group(g, w.scales, groups, group, first, w.block),
-                  by_group(g, offsets, groups, group, first, w.block)};
-    Node *product = ir_node(
-        g, &(Node){OP_NATIVE, node->dtype, node->shape, COUNT_OF(in), in,
-                   .attrs.native = {"quantized_matmul", MLX_QUANTIZED_MATMUL, {group, w.bits}}});
-    sum = sum ? ir_add(g, product, sum) : product;
+    product.in[0] = part == group ? x
+                                  : ir_select(g, ir_with(g, OP_EQ, parts, (double)first), x,
+                                              ir_float(g, x->dtype, 0));
+    product.in[2] = by_group(g, w.scales, groups, group, first, w.block);
+    product.in[3] = by_group(g, offsets, groups, group, first, w.block);
+    sum = sum ? ir_add(g, ir_node(g, &product), sum) : ir_node(g, &product);
   }
   return sum;
+}
+
+static Node *packed_linear(Rewriter *r, Node *node) {
+  if (!is_metal_float(node->dtype)) return NULL;
+  Node *y = multiply_packed(r->g, node->in[0], packed_weight(node),
+                            (Node){OP_NATIVE, node->dtype, node->shape, 4, (Node *[4]){0},
+                                   .attrs.native = {"quantized_matmul", MLX_QUANTIZED_MATMUL}});
+  return packed_bias(node) ? ir_add(r->g, y, packed_bias(node)) : y;
+}
+
+// Rows that are no whole groups would need a padded copy of all experts, so those take turns.
+static Node *expert_linear(Rewriter *r, Node *node) {
+  Graph *g = r->g;
+  ExpertLinear p = expert_linear_of_node(node);
+  Sym *rows = ir_dim(g, p.x, 0), *depth = ir_dim(g, p.x, 1), *one = sym_int(g, 1);
+  if (!is_metal_float(node->dtype) ||
+      (p.weight.bits && !guard_is(g, sym_mod(g, depth, sym_int(g, group_of(p.weight))), 0)))
+    return decompose_expert_linear(g, node);
+  Sym *repeats = sym_div(g, ir_dim(g, node, 0), rows);
+  Node *x = ir_reshape(g, p.x, SHAPE(rows, one, one, depth));
+  Node *experts = ir_reshape(g, ir_cast(g, p.routing.experts, U32), SHAPE(rows, repeats));
+  Node product = {OP_NATIVE,
+                  node->dtype,
+                  SHAPE(rows, repeats, one, ir_dim(g, node, 1)),
+                  3,
+                  (Node *[]){x, p.weight.bytes, experts, NULL, experts},
+                  .attrs.native = {"gather_mm", MLX_GATHER_MM, .number = p.routing.bounds != NULL}};
+  if (p.weight.bits) {
+    product.count = 5;
+    product.attrs.native.name = "gather_qmm", product.attrs.native.call = MLX_GATHER_QMM;
+  }
+  Node *y = p.weight.bits ? multiply_packed(g, x, p.weight, product) : ir_node(g, &product);
+  y = ir_reshape(g, y, node->shape);
+  return p.bias ? ir_add(g, y, ir_gather(g, p.bias, p.routing.experts, 0)) : y;
 }
 
 static Node *attention(Rewriter *r, Node *node) {
@@ -105,7 +141,36 @@ static Node *attention(Rewriter *r, Node *node) {
 }
 
 static Node *cached_attention(Rewriter *r, Node *node) {
-  return op_info[node->op].decompose(r->g, node);
+  Node *y = metal_cached_attention(r->context, r->g, node);
+  return y ? y : decompose_cached_attention(r->g, node);
+}
+
+static Node *gated_delta(Rewriter *r, Node *pick) {
+  return pick->in[0]->op == OP_GATED_DELTA ? metal_gated_delta(r->context, r->g, pick) : NULL;
+}
+
+static Node *selective_scan(Rewriter *r, Node *node) {
+  return metal_selective_scan(r->context, r->g, node);
+}
+
+// The next two move casts past the views that would keep them out of an elementwise group. A rotary
+// embedding so becomes one kernel. MLX's own computes its angles, and cannot take a model's tables.
+
+// view(widen(x)) -> widen(view(x))
+static Node *widen_late(Rewriter *r, Node *view) {
+  const Node *cast = view->in[0];
+  if (cast->op != OP_CAST || cast->dtype != F32 || !dtype_is_half(cast->in[0]->dtype)) return NULL;
+  Node narrow = {view->op, cast->in[0]->dtype, view->shape, 1, cast->in, view->attrs};
+  return ir_cast(r->g, ir_node(r->g, &narrow), F32);
+}
+
+// narrow(reshape(map)) -> reshape(narrow(map))
+static Node *narrow_early(Rewriter *r, Node *cast) {
+  const Node *view = cast->in[0];
+  if (!dtype_is_half(cast->dtype) || view->op != OP_RESHAPE || view->dtype != F32 ||
+      op_info[view->in[0]->op].class != CLASS_MAP)
+    return NULL;
+  return ir_reshape(r->g, ir_cast(r->g, view->in[0], cast->dtype), cast->shape);
 }
 
 void native_arrange(Graph *g, Region *region, int device, const Options *options,
@@ -113,12 +178,17 @@ void native_arrange(Graph *g, Region *region, int device, const Options *options
   static const Rule rules[] = {{OP_NORM, norm},
                                {OP_LINEAR, linear},
                                {OP_PACKED_LINEAR, packed_linear},
-                               {OP_CACHED_ATTENTION, cached_attention},
+                               {OP_EXPERT_LINEAR, expert_linear},
                                {OP_ATTENTION, attention},
+                               {OP_CACHED_ATTENTION, cached_attention},
+                               {OP_PICK, gated_delta},
+                               {OP_SELECTIVE_SCAN, selective_scan},
+                               {OP_RESHAPE, widen_late},
+                               {OP_SLICE, widen_late},
+                               {OP_CAST, narrow_early},
                                {0}};
   if (!native_is_on(device, options)) return;
-  rewrite(g, region, rules, NULL);
-  metal_arrange_states(&(Metal){device, options, logger}, g, region);
+  rewrite(g, region, rules, &(Metal){device, options, logger});
   region_verify(g, region);
 }
 
@@ -131,7 +201,7 @@ static MlxArray *call2(Player *p, MlxCall call, MlxArray *a, MlxArray *b) {
 
 static MlxArray *packed_offsets(Player *p, const Node *node, MlxArray *const *in) {
   MlxArray *ones = player_number(p, U8, (1 << node->attrs.native.settings[0]) - 1);
-  MlxArray *bytes = call2(p, (MlxCall){OP_GATHER, .axis = 1}, in[1], in[2]);
+  MlxArray *bytes = call2(p, (MlxCall){OP_GATHER, .axis = ir_rank(node) - 1}, in[1], in[2]);
   MlxArray *shifted = call2(p, (MlxCall){OP_SHR}, bytes, in[3]);
   MlxArray *zeros = call2(p, (MlxCall){OP_AND, .dtype = node->dtype}, shifted, ones);
   MlxArray *product = call2(p, (MlxCall){OP_MUL}, zeros, in[0]);

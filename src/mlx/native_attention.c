@@ -6,18 +6,20 @@
 #include "mlx/native.h"
 
 enum { MOST_FEW_QUERIES = 8, MOST_FEW_ROWS = 32, MOST_MASK_DEPTH = 8 };
+enum { MOST_FLOAT_TILE = 128 };  // wider tiles of float32 pass 32 KiB of threadgroup memory
 
 // The head size at which a kernel takes the attention, or 0. Only the tiled one is padded for: a
 // few queries would copy all keys and values to read them once.
-static int64_t kernel_size(Graph *g, const Attention *a) {
-  static const int64_t few[] = {64, 96, 128, 256}, tiled[] = {64, 72, 80, 96, 128};
+static int64_t kernel_size(Graph *g, const Attention *a, DType dtype) {
+  static const int64_t few[] = {64, 96, 128, 192, 256}, tiled[] = {64, 72, 80, 96, 128, 192, 256};
   Sym *queries = ir_dim(g, a->query, 1), *keys = ir_dim(g, a->key, 1);
   int64_t size = guard_value(g, ir_dim(g, a->query, 3));
   int64_t value_size = guard_value(g, ir_dim(g, a->value, 3));
   if (guard_less(g, sym_int(g, MOST_FEW_QUERIES), queries)) {
     if (a->causal && guard_less(g, keys, queries)) return 0;
     for (int i = 0; i < COUNT_OF(tiled); i++)
-      if (tiled[i] >= max64(size, value_size)) return tiled[i];
+      if (tiled[i] >= max64(size, value_size))
+        return tiled[i] <= MOST_FLOAT_TILE || dtype != F32 ? tiled[i] : 0;
     return 0;
   }
   Sym *rows = sym_mul(g, queries, sym_div(g, ir_dim(g, a->query, 2), ir_dim(g, a->key, 2)));
@@ -85,9 +87,9 @@ static Node *zero_nan_rows(Graph *g, Node *y, Node *value) {
 
 Node *native_attention(Graph *g, const Node *node) {
   Attention a = attention_of_node(node);
-  int64_t size = a.keep ? 0 : kernel_size(g, &a);
-  if (!size) return NULL;
   DType dtype = !a.mask || fits_in(a.mask, node->dtype, 0) ? node->dtype : F32;
+  int64_t size = a.keep ? 0 : kernel_size(g, &a, dtype);
+  if (!size) return NULL;
   Node *mask = a.mask ? whole_mask(g, &a) : NULL;
   Node *in[4] = {by_head(g, a.query, dtype, size), by_head(g, a.key, dtype, size),
                  by_head(g, a.value, dtype, size)};

@@ -46,7 +46,7 @@ mx::array launch_kernel(const MlxCall &c, const Arrays &in, mx::StreamOrDevice s
   if (!kernel)
     kernel =
         mx::fast::metal_kernel(k.name, {k.inputs, k.inputs + c.count}, {"out"}, k.body, k.header);
-  return kernel(in, {list_of<mx::Shape>(c.shape)}, {mx::float32},
+  return kernel(in, {list_of<mx::Shape>(c.shape)}, {mlx_dtype(c.dtype)},
                 {k.groups * k.group_threads, 1, 1}, {k.group_threads, 1, 1}, {}, std::nullopt,
                 false, s)[0];
 }
@@ -60,7 +60,7 @@ mx::array emulate_kernel(const MlxCall &c, Arrays arrays, mx::Stream s) {
     return traced;
   };
   mx::export_function([](const mx::ExportCallbackInput & /*part*/) {}, trace, arrays);
-  arrays.push_back(mx::full(list_of<mx::Shape>(c.shape), NAN, mx::float32, s));
+  arrays.push_back(mx::full(list_of<mx::Shape>(c.shape), NAN, mlx_dtype(c.dtype), s));
   for (mx::array &each : arrays) each = mx::contiguous(each, false, s);
   mx::eval(arrays);
   std::vector<void *> buffers;
@@ -88,10 +88,15 @@ mx::array mlx_native_call(const MlxCall &c, const Arrays &in, mx::Stream s) {
     case MLX_QUANTIZED_MATMUL:
       return mx::quantized_matmul(in[0], mx::view(in[1], mx::uint32, s), in[2], in[3], true,
                                   c.settings[0], c.settings[1], "affine", s);
-    case MLX_SDPA:
-      return mx::fast::scaled_dot_product_attention(in[0], in[1], in[2], c.number, -1,
-                                                    c.settings[0] ? "causal" : "",
-                                                    given(c.count > 3, 3), {}, false, s);
+    case MLX_GATHER_MM:
+      return mx::gather_mm(in[0], mx::swapaxes(in[1], 1, 2, s), {}, in[2], c.number != 0, s);
+    case MLX_GATHER_QMM:
+      return mx::gather_qmm(in[0], mx::view(in[1], mx::uint32, s), in[2], in[3], {}, in[4], true,
+                            c.settings[0], c.settings[1], "affine", {}, c.number != 0, s);
+    case MLX_SDPA:  // forced, as MLX's other way has scores in half precision
+      return mx::fast::scaled_dot_product_attention(
+          in[0], in[1], in[2], c.number, -1, c.settings[0] ? "causal" : "", given(c.count > 3, 3),
+          {}, c.device == MLX_METAL, s);
     case MLX_KERNEL:
       return c.device == MLX_AS_METAL ? emulate_kernel(c, in, s) : launch_kernel(c, in, s);
     default: return run_program(c, in);

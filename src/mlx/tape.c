@@ -2,6 +2,8 @@
 // therefore all that an evaluation must compute and keep, whenever one comes.
 #include "mlx/tape.h"
 
+#include <string.h>
+
 #include "base/stop.h"
 #include "mlx/player.h"
 
@@ -71,6 +73,19 @@ const Tape *tape_create(Graph *g, const Region *region) {
   }
   note_last_uses(g, tape);
   return tape;
+}
+
+void tape_describe(const Tape *tape, Text *text) {
+  for (int n = tape->distinct_args; n < tape->count; n++) {
+    const Node *node = tape->entries[n].node;
+    const OpInfo *info = &op_info[node->op];
+    if (info->class == CLASS_LEAF || info->class == CLASS_VIEW || node->op == OP_PICK) continue;
+    const char *name = node->op != OP_NATIVE                    ? info->name
+                       : node->attrs.native.call == MLX_PROGRAM ? "map"
+                                                                : node->attrs.native.name;
+    text_add(text, "mlx %.*s\n", (int)strcspn(name, " "), name);
+    if (tape->entries[n].body) tape_describe(tape->entries[n].body, text);
+  }
 }
 
 // One stacked result of a loop that is under way.

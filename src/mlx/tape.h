@@ -10,6 +10,7 @@ typedef struct Tape Tape;
 
 // The arguments of `region` may be any nodes. Raises on the graph's arena.
 const Tape *tape_create(Graph *g, const Region *region);
+void tape_describe(const Tape *tape, Text *text);  // a line for each node that computes
 
 typedef struct TapeRun {
   const Tape *tape;

@@ -215,8 +215,8 @@ def test_one_kernel_gives_all_results(random, monkeypatch, length, kernel):
 )
 def test_a_metal_kernel_that_fails_its_check_is_not_used(random, monkeypatch, capfd, size, fault):
     metal.pose(monkeypatch)
-    as_cpp, feed = metal.as_cpp, draw(random, [20], size=size)
-    monkeypatch.setattr(metal, "as_cpp", lambda source: as_cpp(source.replace(*fault)))
+    feed = draw(random, [20], size=size)
+    monkeypatch.setenv("METAL_FAULT", "=>".join(fault))
     ours = harness.mlx_ep.InferenceSession(net([feed]).SerializeToString(), device="cpu")
     assert_near(ours.run(None, feed), recurrence(feed))
     assert re.search(r'"delta_chunks .* fails its check', capfd.readouterr().err)

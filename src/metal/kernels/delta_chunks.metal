@@ -18,6 +18,7 @@ const int sequence = which / heads, head = which % heads, left = place % slabs *
 const int first = HAS_BOUNDS ? int(bounds[sequence]) : sequence * sizes[0];
 const int count = HAS_BOUNDS ? int(bounds[sequence + 1]) - first : sizes[0];
 const int query_head = head / (heads / query_heads), key_head = head / (heads / key_heads);
+const float scale = numbers[0], epsilon = numbers[1];
 const int updates_start = sequences * heads * KEY_SIZE * width;
 const int output_start = updates_start + sequences * CAPTURED * heads * width;
 const int own = left + lane;  // the column that a lane of the first SIMD-group solves
@@ -51,8 +52,8 @@ for (int done = 0; done < count; done += 8) {
         const float q = float(query[at_query + i]), k = float(key[at_key + i]);
         query_squares += q * q, key_squares += k * k;
       }
-      query_factor = precise::rsqrt(simd_sum(query_squares) + EPSILON);
-      key_factor = precise::rsqrt(simd_sum(key_squares) + EPSILON);
+      query_factor = precise::rsqrt(simd_sum(query_squares) + epsilon);
+      key_factor = precise::rsqrt(simd_sum(key_squares) + epsilon);
     }
     for (int i = lane; i < KEY_SIZE; i += 32) {
       queries[t * KEY_SIZE + i] = float(query[at_query + i]) * query_factor;
@@ -100,7 +101,7 @@ for (int done = 0; done < count; done += 8) {
       kept[t] = 0;
       if (!is_real) continue;
       kept[t] = HAS_BETA ? betas[t] * (float(value[at]) - recall) : float(value[at]);
-      out[output_start + at] = scale[0] * (answer + query_products[t * 9] * kept[t]);
+      out[output_start + at] = scale * (answer + query_products[t * 9] * kept[t]);
       if (done + t < CAPTURED)
         out[updates_start + ((sequence * CAPTURED + t) * heads + head) * width + own] = kept[t];
     }

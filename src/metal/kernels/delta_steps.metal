@@ -17,6 +17,7 @@ const int sequence = which / heads, head = which % heads;
 const int first = HAS_BOUNDS ? int(bounds[sequence]) : sequence * sizes[0];
 const int count = HAS_BOUNDS ? int(bounds[sequence + 1]) - first : sizes[0];
 const int output_heads = max(heads, query_heads), sharing = output_heads / heads;
+const float scale = numbers[0], epsilon = numbers[1];
 const int updates_start = sequences * heads * KEY_SIZE * width;
 const int output_start = updates_start + sequences * CAPTURED * heads * width;
 
@@ -41,7 +42,7 @@ for (int t = 0; t < count; t++) {
   }
   if (HAS_BETA) SUM_OF_PARTS(recall);
   if (NORMALIZES) SUM_OF_PARTS(squares);
-  const float key_factor = NORMALIZES ? precise::rsqrt(squares + EPSILON) : 1.0f;
+  const float key_factor = NORMALIZES ? precise::rsqrt(squares + epsilon) : 1.0f;
   float update = float(value[at * width + column]);
   if (HAS_BETA) update = beta[at] * (update - key_factor * recall);
   if (t < CAPTURED && writes) out[in_updates + t * heads * width] = update;
@@ -58,7 +59,7 @@ for (int t = 0; t < count; t++) {
     }
     SUM_OF_PARTS(answer);
     if (NORMALIZES) SUM_OF_PARTS(squares);
-    answer *= scale[0] * (NORMALIZES ? precise::rsqrt(squares + EPSILON) : 1.0f);
+    answer *= scale * (NORMALIZES ? precise::rsqrt(squares + epsilon) : 1.0f);
     if (writes) out[output_start + (token * output_heads + reader) * width + column] = answer;
   }
 }
