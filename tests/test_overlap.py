@@ -30,15 +30,19 @@ def test_a_large_batch_is_sliced_only_where_entries_stay_apart(name, random):
     feeds = [{"x": normal(random, entries, WIDTH), "row": normal(random, WIDTH)} for entries in (13, 3, 8)]
     proto = model({**APART, **TANGLED}[name], feeds, constants=CONSTANTS)
     compare(proto, feeds)
-    assert (SLICED in lowered(proto, feeds[0])) == (ON_GPU and name in APART)
+    assert (f"{SLICED} the first 1 steps and the last 1" in lowered(proto, feeds[0])) == (
+        ON_GPU and name in APART
+    )
 
 
 def test_a_long_model_slices_its_first_and_last_steps(random):
-    b, x = layers.Builder(random), "x"
-    skipped = b.op("Softmax", "x")  # from the first steps to the last
+    b = layers.Builder(random)
+    x = skipped = b.op("Softmax", "x")  # from the first steps to the last
     shared = b.op("Softmax", "row")  # the same for all entries
-    for _ in range(12):
+    for depth in range(12):
         x = b.op("Softmax", b.op("Add", b.op("Mul", x, 3.0), shared))
+        if depth == 9:
+            x = b.op("Sub", x, b.op("ReduceMax", x, axes=[0]))  # between the two stages
     y = b.op("Add", b.op("Softmax", b.op("Mul", b.op("Add", x, shared), 1e3)), skipped)
     # An entry is no multiple of 16 bytes.
     feeds = [{"x": normal(random, count, 1021), "row": normal(random, 1021)} for count in (1001, 2, 2003)]

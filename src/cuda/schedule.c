@@ -1,6 +1,5 @@
 // Turns placed nodes into steps and buffers.
 #include <limits.h>
-
 #include <stdlib.h>
 
 #include "cuda/scheduler.h"
@@ -112,6 +111,13 @@ static void prepare_overwriting(Scheduler *s, Node *node, Node *operand) {
   }
 }
 
+// The steps from `first` on store `root` in `outputs`.
+static void end_steps(Scheduler *s, int first, const Node *root, Buffer *const *outputs,
+                      int count) {
+  for (int n = first; n < s->schedule->steps.count; n++) s->schedule->steps.items[n]->root = root;
+  put_on_track(s, first, outputs, count);
+}
+
 typedef struct {
   Scheduler *s;
   Node *node;
@@ -138,8 +144,8 @@ static void add_steps(void *context) {
     VEC_PUSH(s->g->arena, region->results, node);
     add_mlx_step(s, region, (Buffer *[]){buffer_of(s, node)});
   }
-  put_on_track(s, first, placement->several ? placement->several : &placement->buffer,
-               placement->several ? most_results(node) : 1);
+  end_steps(s, first, node, placement->several ? placement->several : &placement->buffer,
+            placement->several ? most_results(node) : 1);
 }
 
 static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Buffer **results,
@@ -155,7 +161,7 @@ static void add_all_steps(Scheduler *s, const Region *region, NodeList order, Bu
     if (bound[i] || shape_is_empty(&region->results.items[i]->shape)) continue;
     int first = s->schedule->steps.count;
     add_copy_step(s, region->results.items[i], results[i]);
-    put_on_track(s, first, &results[i], 1);
+    end_steps(s, first, region->results.items[i], &results[i], 1);
   }
 }
 

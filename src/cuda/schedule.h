@@ -65,6 +65,7 @@ typedef Status StepFunction(Launch *launch, const Step *step, uint64_t *words);
 struct Step {
   const char *name;
   const char *origin;
+  const Node *root;      // the node that it stores, alone or with the steps beside it
   StepFunction *launch;  // gets the operands' values
   VEC(Operand) operands;
   VEC(Variant) variants;
@@ -80,7 +81,8 @@ struct Step {
 };
 
 // The steps that may run on slices of a batch, while other slices cross the bus: those before
-// `head_end`, and those from `tail_start`. In a short schedule each of the two is all steps.
+// `head_end`, and those from `tail_start`. In a short schedule that never mixes entries, each of
+// the two is all steps.
 typedef struct Stages {
   const Batch *batch;  // NULL if there are none
   int head_end, tail_start;

@@ -47,11 +47,34 @@ static void mark_sliced(Scheduler *s, Buffer *buffer) {
   VEC_PUSH(s->g->arena, s->schedule->stages.sliced, buffer);
 }
 
+// Whether a node, or any that its kernel computes on the way, mixes entries.
+static const bool *find_mixing(Scheduler *s, NodeList order, const Batch *batch) {
+  bool *mixes = NEW(s->g->arena, bool, s->placed);
+  FOR_EACH (each, order) {
+    const Node *node = *each;
+    mixes[node->id] = batch->mixes[node->id];
+    for (int i = 0; i < node->count; i++)
+      mixes[node->id] |= !is_stored(s, node->in[i]) && mixes[node->in[i]->id];
+  }
+  return mixes;
+}
+
+// It also does if it takes an argument or a result in another order than entry after entry.
+static bool step_mixes(const Step *step, const Region *region, const bool *mixes) {
+  FOR_EACH (operand, step->operands) {
+    const Buffer *buffer = operand->buffer;
+    if (!buffer || (buffer->place != IN_ARGUMENT && buffer->place != IN_RESULT)) continue;
+    const NodeList *nodes = buffer->place == IN_RESULT ? &region->results : &region->args;
+    if (mixes[nodes->items[buffer->index]->id]) return true;
+  }
+  return mixes[step->root->id];
+}
+
 // What crosses a cut keeps its memory while other slices pass.
 static void cut_ends(Scheduler *s, Lives lives) {
   Stages *stages = &s->schedule->stages;
-  stages->head_end = MOST_HEAD;
-  stages->tail_start = s->schedule->steps.count - MOST_TAIL;
+  stages->head_end = (int)min64(stages->head_end, MOST_HEAD);
+  stages->tail_start = (int)max64(stages->tail_start, s->schedule->steps.count - MOST_TAIL);
   while (!may_cut(lives, stages->head_end)) stages->head_end--;
   while (!may_cut(lives, stages->tail_start)) stages->tail_start++;
   FOR_EACH (life, lives) {
@@ -67,12 +90,20 @@ void find_stages(Scheduler *s, const Region *region, NodeList order, Buffer *con
   const Batch *batch = schedule_has_only_kernels(s->schedule) ? region_batch(g, region) : NULL;
   if (!batch) return;
   bool *is_sliced = NEW(g->arena, bool, region->args.count);
-  s->schedule->stages = (Stages){batch, s->schedule->steps.count, 0, is_sliced};
+  int steps = s->schedule->steps.count;
+  Stages *stages = &s->schedule->stages;
+  *stages = (Stages){batch, steps, 0, is_sliced};
+  const bool *mixes = find_mixing(s, order, batch);
+  for (int n = 0; n < steps; n++) {
+    if (!step_mixes(s->schedule->steps.items[n], region, mixes)) continue;
+    stages->head_end = (int)min64(stages->head_end, n);
+    stages->tail_start = n + 1;
+  }
   for (int i = 0; i < region->args.count; i++) {
     Node *arg = region->args.items[i];
-    is_sliced[i] = batch->layouts[arg->id] == BATCH_OUTERMOST;
+    is_sliced[i] = batch->layouts[arg->id] == BATCH_OUTERMOST && !mixes[arg->id];
     if (is_sliced[i]) mark_sliced(s, buffer_of(s, arg));
   }
   for (int i = 0; i < region->results.count; i++) mark_sliced(s, results[i]);
-  if (s->schedule->steps.count > MOST_HEAD + MOST_TAIL) cut_ends(s, find_lives(s, order, batch));
+  if (stages->tail_start || steps > MOST_HEAD + MOST_TAIL) cut_ends(s, find_lives(s, order, batch));
 }

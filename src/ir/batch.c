@@ -1,5 +1,5 @@
-// Each node either knows nothing of the batch, or has one axis whose size is a multiple of the
-// batch's, along which the entries lie one after another.
+// A node has the batch if one axis's size is a multiple of the batch's. Its entries are equal
+// stretches of that axis.
 #include "ir/batch.h"
 
 #include "ir/variables.h"
@@ -29,7 +29,7 @@ static bool only_first_is_in_batch(Finder *f, const Node *node) {
   return true;
 }
 
-// For a node with the batch on `axis`, whose operands are known to keep the entries apart.
+// For a node with the batch on `axis`, none of whose operands is tangled.
 static bool keeps_apart(Finder *f, const Node *node, int axis) {
   const Node *x = node->count ? node->in[0] : node;
   int before = batch_axis(f, x), last = ir_rank(node) - 1;
@@ -65,9 +65,14 @@ static bool keeps_apart(Finder *f, const Node *node, int axis) {
 }
 
 static bool is_separable(Finder *f, const Node *node, int axis) {
-  if (axis == TANGLED || node_region(node) || settings_mention(&f->mentions, node)) return false;
-  if (axis != NO_AXIS) return keeps_apart(f, node, axis);
-  return !node->count || (batch_axis(f, node->in[0]) == NO_AXIS && only_first_is_in_batch(f, node));
+  if (axis == TANGLED || !node->dtype || op_overwrites(node->op) >= 0 ||
+      settings_mention(&f->mentions, node))
+    return false;
+  for (int i = 0; i < node->count; i++) {
+    int own = batch_axis(f, node->in[i]);
+    if (own == TANGLED || (own != NO_AXIS && axis == NO_AXIS)) return false;
+  }
+  return axis == NO_AXIS || keeps_apart(f, node, axis);
 }
 
 const Batch *region_batch(Graph *g, const Region *region) {
@@ -85,12 +90,14 @@ const Batch *region_batch(Graph *g, const Region *region) {
     if (!ir_rank(*result) || !sym_same((*result)->shape.dim[0], f.size)) return NULL;
   NodeList order = region_order(g, region);
   BatchLayout *layouts = NEW(g->arena, BatchLayout, g->node_count);
-  FOR_EACH (node, order) {
-    int axis = batch_axis(&f, *node);
-    if (!is_separable(&f, *node, axis)) return NULL;
-    if (axis != NO_AXIS)
-      layouts[(*node)->id] =
-          sym_is(shape_product(g, &(*node)->shape, 0, axis), 1) ? BATCH_OUTERMOST : BATCH_INSIDE;
+  bool *mixes = NEW(g->arena, bool, g->node_count);
+  FOR_EACH (each, order) {
+    const Node *node = *each;
+    int axis = batch_axis(&f, node);
+    mixes[node->id] = !is_separable(&f, node, axis);
+    bool leads = axis >= 0 && sym_is(shape_product(g, &node->shape, 0, axis), 1);
+    layouts[node->id] = axis == NO_AXIS ? BATCH_ABSENT : leads ? BATCH_OUTERMOST : BATCH_INSIDE;
   }
-  return arena_copy(g->arena, &(Batch){f.size, f.mentions.is_wanted, layouts}, sizeof(Batch));
+  return arena_copy(g->arena, &(Batch){f.size, f.mentions.is_wanted, layouts, mixes},
+                    sizeof(Batch));
 }

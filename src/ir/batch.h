@@ -1,4 +1,4 @@
-// Whether a region treats each entry of a batch alone, so that it may run on parts of the batch.
+// Which nodes of a region treat each entry of a batch alone, and so may run on parts of the batch.
 #pragma once
 
 #include "ir/graph.h"
@@ -11,7 +11,9 @@ typedef struct Batch {
   Sym *size;
   const bool *is_size;         // by variable: those that hold the size, and change for a part
   const BatchLayout *layouts;  // by node id
+  // By node id: an entry of its result depends on other entries of its operands, or on the size.
+  const bool *mixes;
 } Batch;
 
-// NULL if there is none, or if one entry's results could depend on another entry or on the size.
+// NULL if there is none.
 const Batch *region_batch(Graph *g, const Region *region);
