@@ -5,6 +5,7 @@
 
 // Query i of an entry stands at position first + i. It sees the keys below the entry's length that
 // its window and `causal` allow, and gives zeros if there are none. Other rows may hold anything.
+// With a table, a query at or past the length is padding, and may give anything.
 typedef struct CachedAttention {
   Node *query;  // [batch, queries, heads, size]
   // They hold the queries' own tokens already: [batch, key heads, rows, size], or with a table

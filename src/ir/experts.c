@@ -137,3 +137,29 @@ Node *decompose_expert_linear(Graph *g, Node *node) {
   ExpertLinear p = expert_linear_of_node(node);
   return ir_by_expert(g, p.x, p.routing, multiply, &p);
 }
+
+Node *ir_swiglu(Graph *g, Node *gate, Node *linear, Swiglu unit) {
+  gate = ir_with(g, OP_MIN, gate, unit.limit);
+  gate = ir_mul(g, gate, ir_unary(g, OP_SIGMOID, ir_with(g, OP_MUL, gate, unit.alpha)));
+  linear = ir_with(g, OP_MAX, ir_with(g, OP_MIN, linear, unit.limit), -unit.limit);
+  return ir_mul(g, gate, ir_with(g, OP_ADD, linear, unit.beta));
+}
+
+Node *ir_expert_swiglu(Graph *g, Node *product, Swiglu unit) {
+  Node proto = *product;
+  proto.op = OP_EXPERT_SWIGLU;
+  proto.shape.dim[1] = sym_div(g, product->shape.dim[1], sym_int(g, 2));
+  proto.attrs.expert_linear.alpha = unit.alpha;
+  proto.attrs.expert_linear.beta = unit.beta;
+  proto.attrs.expert_linear.limit = unit.limit;
+  return ir_node(g, &proto);
+}
+
+Node *decompose_expert_swiglu(Graph *g, Node *node) {
+  Node *both = ir_expert_linear(g, expert_linear_of_node(node)), *parts[2];
+  for (int i = 0; i < 2; i++)
+    parts[i] = ir_widen(g, ir_slice(g, both, 1, sym_int(g, i), node->shape.dim[1], 2));
+  Swiglu unit = {node->attrs.expert_linear.alpha, node->attrs.expert_linear.beta,
+                 node->attrs.expert_linear.limit};
+  return ir_cast(g, ir_swiglu(g, parts[0], parts[1], unit), node->dtype);
+}

@@ -40,6 +40,16 @@ typedef struct ExpertLinear {
 Node *ir_expert_linear(Graph *g, ExpertLinear product);
 ExpertLinear expert_linear_of_node(const Node *node);
 
+// g * sigmoid(alpha * g) * (l + beta), where the gate g is at most `limit`, and l within it.
+typedef struct Swiglu {
+  double alpha, beta, limit;
+} Swiglu;
+
+Node *ir_swiglu(Graph *g, Node *gate, Node *linear, Swiglu unit);
+// The same on the even and the odd columns of `product`, an OP_EXPERT_LINEAR, whose operands the
+// node takes over.
+Node *ir_expert_swiglu(Graph *g, Node *product, Swiglu unit);
+
 // Gives [count, n] for `rows` [count, k], which all go to `expert`, a scalar.
 typedef Node *ExpertFunction(Graph *g, const void *context, Node *rows, Node *expert);
 // Any such function as a loop, for an `x` as in ExpertLinear.
@@ -49,3 +59,4 @@ Node *ir_by_expert(Graph *g, Node *x, Routing routing, ExpertFunction *function,
 Node *decompose_top(Graph *g, Node *node);
 Node *decompose_group(Graph *g, Node *pick);
 Node *decompose_expert_linear(Graph *g, Node *node);
+Node *decompose_expert_swiglu(Graph *g, Node *node);

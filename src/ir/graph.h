@@ -140,6 +140,7 @@ typedef union Attrs {
   } group;
   struct {
     int64_t bits, block, has_zeros, has_bias, sorted;
+    double alpha, beta, limit;  // of OP_EXPERT_SWIGLU
   } expert_linear;
   struct {
     int64_t bits, axis, block;

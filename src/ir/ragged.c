@@ -53,8 +53,16 @@ Ragged ragged_of_bounds(Graph *g, Node *bounds, Sym *tokens) {
 }
 
 Tiles ragged_tiles(Graph *g, const Ragged *r) {
+  return ragged_tiles_of(g, r, sym_ceil_div(g, ir_dim(g, r->sequence, 0), ir_dim(g, r->counts, 0)));
+}
+
+Tiles ragged_tiles_of(Graph *g, const Ragged *r, Sym *width) {
   Sym *tokens = ir_dim(g, r->sequence, 0), *sequences = ir_dim(g, r->counts, 0);
-  Sym *width = sym_ceil_div(g, tokens, sequences), *spare = sym_plus(g, width, -1);
+  Sym *spare = sym_plus(g, width, -1);
+  if (sym_is(width, 1)) {
+    Node *each = ir_iota(g, I64, tokens);
+    return (Tiles){r->sequence, ir_unsqueeze(g, r->offset, 1), ir_unsqueeze(g, each, 1), each};
+  }
   Sym *count = sym_div(g, sym_add(g, tokens, sym_mul(g, sequences, spare)), width);
   Node *step = ir_sym(g, I64, width);
   Node *own = ir_div(g, ir_add(g, r->counts, ir_sym(g, I64, spare)), step);

@@ -23,6 +23,8 @@ typedef struct Tiles {
 } Tiles;
 
 Tiles ragged_tiles(Graph *g, const Ragged *ragged);
+// Of any width. Tiles of one token are the tokens in their order.
+Tiles ragged_tiles_of(Graph *g, const Ragged *ragged, Sym *width);
 
 // The nearest of 0 to `limit` - 1.
 Node *clamp_below(Graph *g, Node *x, Sym *limit);

@@ -83,7 +83,8 @@ def mixture(feed, chosen, up, down, biases):
     for expert in np.unique(choices):
         rows, places = np.nonzero(choices == expert)
         both = x[rows] @ up[expert].T + biases[0][expert].astype(F64)
-        inner = both[:, ::2] / (1 + np.exp(-both[:, ::2])) * both[:, 1::2]
+        gate, linear = np.minimum(both[:, ::2], 0.8), np.clip(both[:, 1::2], -0.8, 0.8)
+        inner = gate / (1 + np.exp(-1.7 * gate)) * (linear + 1)
         result[rows] += shares[rows, places, None] * (inner @ down[expert].T + biases[1][expert].astype(F64))
     return result
 
@@ -113,6 +114,7 @@ def test_experts(random, experts, bits, block, zeros, dtype, tokens):
         "swiglu_fusion": 1,
         "normalize_routing_weights": 1,
     }
+    attributes |= {"swiglu_limit": 0.8, "activation_alpha": 1.7, "activation_beta": 1.0}
     inputs = "x r up up_b down down_b"
     if bits:
         inputs = "x r up up_s up_b down down_s down_b" + " _ _ _ up_z down_z" * bool(zeros)

@@ -96,7 +96,8 @@ struct Spans {
   const Args &a;
   const Place<ROWS> &at;
   const u32 start;
-  const Index end = keys_seen(a, at.top + ROWS - 1);
+  const Index begin = ONE_RUN ? 0 : at.first_seen(a, at.top);
+  const Index end = at.end_seen(a, at.top + ROWS - 1);
 
   __forceinline__ KeyTile keys(int stage) const {
     return {start + stage * (KeyTile::BYTES + ValueTile::BYTES)};
@@ -143,7 +144,7 @@ __forceinline__ void attend(const Spans &spans, int stage, Index first, int offs
   Scores scores;
   score(scores, queries, top, spans.keys(stage), offset);
   if (MASKED) masks.apply(a, scores);
-  if (CAUSAL || !STAGES_MASK) hide_unseen(a, spans.at, first + offset, scores);
+  if (CAUSAL || !STAGES_MASK) confine(a, spans.at, first + offset, scores);
   if (!sums.weigh<MAY_SKIP, ONE_RUN>(a, scores)) return;
   if (ONE_RUN) await_copies<0>(), __syncthreads();
   if (!ONE_RUN) sums.rescale();
@@ -159,11 +160,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Place<ROWS> at(a, top / 16);
   const QueryTile queries = {shared_address(memory)};
   const Spans spans = {a, at, queries.start + QueryTile::BYTES};
-  const Index end = at.top + top < QUERIES ? keys_seen(a, at.top + top + 15) : 0;
+  const Index end = at.top + top < QUERIES ? at.end_seen(a, at.top + top + 15) : 0;
   await_inputs_after(a, at.batch | at.key_head | at.top);
+  if (at.is_padding(a)) return;
 
   queries.fill(a, at.batch, at.head, at.top, QUERIES);
-  EACH (stage, STAGES) spans.fetch(stage, stage * SPAN);
+  EACH (stage, STAGES) spans.fetch(stage, spans.begin + stage * SPAN);
   spans.fetch_masks<STAGES>(0, 0);
   Sums<COLUMN_BLOCKS> sums;
   if (ONE_RUN) {
@@ -172,8 +174,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     attend(spans, 0, 0, key_warp * RUN, queries, top, sums);
   }
 #pragma unroll 1
-  for (Index first = 0; !ONE_RUN && first < spans.end; first += SPAN) {
-    const int stage = first / SPAN % 2;
+  for (Index first = spans.begin; !ONE_RUN && first < spans.end; first += SPAN) {
+    const int stage = (first - spans.begin) / SPAN % 2;
     await_copies<1>();
     __syncthreads();
 #pragma unroll 1

@@ -11,29 +11,49 @@ constexpr int THREADS = 32 * WARPS;
 constexpr int PIECE = 16 / sizeof(T);  // elements that move in one access
 constexpr float LOG2E = 1.44269504f;
 
+// ---- Operands. The kernels count the PACK heads that share a key head as further queries of it.
+
+struct Coordinates {
+  Index i0, i1, i2;
+};
+
+__forceinline__ Coordinates locate_query(const Args &a, Index batch, Index query, Index head) {
+  return {batch, query / PACK, head * PACK + query % PACK};
+}
+
+__forceinline__ Coordinates locate_key(const Args &a, Index batch, Index key, Index head) {
+#if defined(TABLE)
+  return {Index(TABLE[batch * TABLE_WIDTH + key / PAGE]), key % PAGE, head};
+#else
+  return CACHED ? Coordinates{batch, head, key} : Coordinates{batch, key, head};
+#endif
+}
+
 // A view of memory has strides, and perhaps aligned pieces. Anything else is computed as it is
-// read.
-#define OPERAND(Name, NAME)                                                                     \
-  struct Name {                                                                                 \
-    static constexpr int SIZE = NAME##_SIZE, LANES = NAME##_LANES;                              \
-    static constexpr bool HAS_PIECES = NAME##_HAS_PIECES;                                       \
-    static __forceinline__ const T *row(const Args &a, Index batch, Index token, Index head) {  \
-      return NAME + (NAME##_OFFSET + batch * NAME##_STRIDE_0 + head * NAME##_STRIDE_2 +         \
-                     token * NAME##_STRIDE_1);                                                  \
-    }                                                                                           \
-    static __forceinline__ Index stride(const Args &a) { return NAME##_STRIDE_1; }              \
-    static __forceinline__ void read(const Args &a, Index batch, Index token, Index head,       \
-                                     Index group, float (&out)[LANES]) {                        \
-      EACH (i, LANES)                                                                           \
-        out[i] = NAME##_IS_STRIDED                                                              \
-                     ? widen(row(a, batch, token, head)[(group * LANES + i) * NAME##_STRIDE_3]) \
-                     : 0;                                                                       \
-      NAME##_COMPUTE(a, batch, token, head, group, out);                                        \
-    }                                                                                           \
+// read. With IS_EVEN, one stride leads from each token to the next.
+#define OPERAND(Name, NAME, locate)                                                                \
+  struct Name {                                                                                    \
+    static constexpr int SIZE = NAME##_SIZE, LANES = NAME##_LANES;                                 \
+    static constexpr bool HAS_PIECES = NAME##_HAS_PIECES, IS_EVEN = NAME##_IS_EVEN;                \
+    static __forceinline__ const T *row(const Args &a, Index batch, Index token, Index head) {     \
+      const auto [i0, i1, i2] = locate(a, batch, token, head);                                     \
+      return NAME +                                                                                \
+             (NAME##_OFFSET + i0 * NAME##_STRIDE_0 + i2 * NAME##_STRIDE_2 + i1 * NAME##_STRIDE_1); \
+    }                                                                                              \
+    static __forceinline__ Index stride(const Args &a) { return NAME##_TOKEN_STRIDE; }             \
+    static __forceinline__ void read(const Args &a, Index batch, Index token, Index head,          \
+                                     Index group, float (&out)[LANES]) {                           \
+      const auto [i0, i1, i2] = locate(a, batch, token, head);                                     \
+      EACH (i, LANES)                                                                              \
+        out[i] = NAME##_IS_STRIDED                                                                 \
+                     ? widen(row(a, batch, token, head)[(group * LANES + i) * NAME##_STRIDE_3])    \
+                     : 0;                                                                          \
+      NAME##_COMPUTE(a, i0, i1, i2, group, out);                                                   \
+    }                                                                                              \
   }
-OPERAND(Query, QUERY);
-OPERAND(Key, KEY);
-OPERAND(Value, VALUE);
+OPERAND(Query, QUERY, locate_query);
+OPERAND(Key, KEY, locate_key);
+OPERAND(Value, VALUE, locate_key);
 
 template <class E>
 __forceinline__ E *in_shared(u32 address) {
@@ -60,21 +80,24 @@ struct Tile {
     constexpr int STEP = THREADS / PANEL_PIECES;
     static_assert(STEP % 8 == 0);
     const u32 row = threadIdx.x / PANEL_PIECES, column = threadIdx.x % PANEL_PIECES;
-    const T *const from = Operand::row(a, batch, first + row, head) + column * PIECE;
-    EACH (i, (COUNT + STEP - 1) / STEP)
+    const T *const start = Operand::row(a, batch, Operand::IS_EVEN ? first + row : 0, head);
+    EACH (i, (COUNT + STEP - 1) / STEP) {
+      if (COUNT % STEP && row + i * STEP >= COUNT) return;
+      const Index token = first + row + i * STEP;
+      const T *const from = Operand::IS_EVEN
+                                ? start + i * STEP * u64(Operand::stride(a))
+                                : Operand::row(a, batch, token < end ? token : 0, head);
       EACH (panel, PIECES / PANEL_PIECES) {
-        if (COUNT % STEP && row + i * STEP >= COUNT) return;
         const u32 piece = panel * PANEL_PIECES + column;
         const u32 to = address(panel * COUNT + i * STEP, row, column);
-        const Index token = first + row + i * STEP;
         const bool is_inside = token < end && piece * PIECE < Operand::SIZE;
         if constexpr (Operand::HAS_PIECES) {
-          copy_async(to, from + (i * STEP * u64(Operand::stride(a)) + panel * PANEL_PIECES * PIECE),
-                     is_inside);
+          copy_async(to, from + column * PIECE + panel * PANEL_PIECES * PIECE, is_inside);
         } else {
           store(in_shared<T>(to), 0, gather(a, batch, token, head, piece, is_inside));
         }
       }
+    }
   }
 
   // It has no branch, so that all its loads are under way together.
@@ -93,34 +116,43 @@ struct Tile {
   }
 };
 
-__forceinline__ u32 pack(float low, float high) {
-  u32 pair = 0;
-  if constexpr (same_type<T, f16>)
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if constexpr (same_type<T, bf16>)
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-// How many keys, from the first on, a query may see.
-__forceinline__ Index keys_seen(const Args &a, Index query) {
-  const Index later = QUERIES - 1 - min(query, QUERIES - 1);
-  return CAUSAL ? KEYS - min(later, KEYS) : KEYS;
-}
-
 // The ROWS queries of a block, and the two of them that a thread holds.
 template <int ROWS>
 struct Place {
   Index batch, head, key_head, top, rows[2];
+  Index position, length;  // in a cache: of the first query, and of all that is filled
 
   __forceinline__ Place(const Args &a, int query_warp) {
-    const u32 tiles = (QUERIES + ROWS - 1) / ROWS, tile = blockIdx.x % tiles;
+    const u32 tiles = (QUERIES + ROWS - 1) / ROWS;
     batch = blockIdx.x / tiles / HEADS;
-    head = blockIdx.x / tiles % HEADS;
+    // The longest work starts first.
+    head = CAUSAL ? blockIdx.x % HEADS : blockIdx.x / tiles % HEADS;
+    top = (CAUSAL ? tiles - 1 - blockIdx.x / HEADS % tiles : blockIdx.x % tiles) * ROWS;
     key_head = head / GROUP;
-    top = (CAUSAL ? tiles - 1 - tile : tile) * ROWS;  // the longest work starts first
     EACH (half, 2)
       rows[half] = min(top + 16 * query_warp + threadIdx.x % 32 / 4 + 8 * half, QUERIES - 1);
+#if CACHED
+    await_inputs();
+    position = POSITIONS[batch], length = LENGTHS[batch];
+#endif
+  }
+
+  // Whether nobody wants the results.
+  __forceinline__ bool is_padding(const Args &a) const {
+    return CACHED && !Key::IS_EVEN && position + top / PACK >= length;
+  }
+
+  // A query sees the keys from `first_seen` to below `end_seen`.
+  __forceinline__ Index first_seen(const Args &a, Index query) const {
+    if (!HAS_WINDOW) return 0;
+    const Index end = position + query / PACK + 1;
+    return end - min(end, WINDOW);
+  }
+
+  __forceinline__ Index end_seen(const Args &a, Index query) const {
+    query = min(query, QUERIES - 1);
+    if (CACHED) return CAUSAL ? min(position + query / PACK + 1, length) : length;
+    return CAUSAL ? KEYS - min((QUERIES - 1 - query) / PACK, KEYS) : KEYS;
   }
 };
 
@@ -179,16 +211,31 @@ struct Masks {
   }
 };
 
-// Hides the keys past the end, and those past the diagonal.
+// A score before its scaling, within the soft cap.
+__forceinline__ float capped(const Args &a, float score) {
+#if defined(SOFTCAP)
+  const float x = score * (SCALE / SOFTCAP);
+  return SOFTCAP / SCALE * (sizeof(T) == 4 ? tanhf(x) : 1 - __fdividef(2, __expf(2 * x) + 1));
+#else
+  return score;
+#endif
+}
+
+// Caps the scores, and hides the keys past the end, past the diagonal and before the window.
 template <int BLOCKS, int ROWS>
-__forceinline__ void hide_unseen(const Args &a, const Place<ROWS> &at, Index first,
-                                 float (&scores)[BLOCKS][4]) {
-  if (first + 8 * BLOCKS <= keys_seen(a, at.top)) return;
+__forceinline__ void confine(const Args &a, const Place<ROWS> &at, Index first,
+                             float (&scores)[BLOCKS][4]) {
+  EACH (i, 4 * BLOCKS) scores[i / 4][i % 4] = capped(a, scores[i / 4][i % 4]);
+  if (first + 8 * BLOCKS <= at.end_seen(a, at.top) && first >= at.first_seen(a, at.top + ROWS - 1))
+    return;
   EACH (half, 2) {
-    const int seen = int(keys_seen(a, at.rows[half]) - first) - int(threadIdx.x % 4 * 2);
+    const Index own = first + threadIdx.x % 4 * 2;
+    const int from = at.first_seen(a, at.rows[half]) - own,
+              to = at.end_seen(a, at.rows[half]) - own;
     EACH (j, BLOCKS)
       EACH (c, 2)
-        if (8 * j + c >= seen) scores[j][2 * half + c] = -INFINITY;
+        if (8 * j + c >= to || (HAS_WINDOW && 8 * j + c < from))
+          scores[j][2 * half + c] = -INFINITY;
   }
 }
 
@@ -270,8 +317,8 @@ struct Sums {
   __forceinline__ void round_weights(u32 (&out)[4], const float (&first)[4],
                                      const float (&next)[4]) {
     EACH (half, 2) {
-      out[half] = pack(first[2 * half], first[2 * half + 1]);
-      out[2 + half] = pack(next[2 * half], next[2 * half + 1]);
+      out[half] = pack_pair<T>(first[2 * half], first[2 * half + 1]);
+      out[2 + half] = pack_pair<T>(next[2 * half], next[2 * half + 1]);
     }
     constexpr u32 ONES = same_type<T, f16> ? 0x3c003c00 : 0x3f803f80;
     mma<T>(totals, out, {ONES, ONES});
@@ -314,12 +361,11 @@ struct alignas(16) Partial {
 // Splitting an infinity in two makes NaN, so such results are computed again, plainly.
 template <int ROWS, int LANES>
 __forceinline__ void attend_plainly(const Args &a, const Place<ROWS> &at, Index query, int group,
-                                    float &total, float (&mixed)[LANES]) {
-  float base = -INFINITY;
-  total = 0;
+                                    float &base, float &total, float (&mixed)[LANES]) {
+  base = -INFINITY, total = 0;
   EACH (e, LANES) mixed[e] = 0;
 #pragma unroll 1
-  for (Index key = 0; key < keys_seen(a, query); key++) {
+  for (Index key = at.first_seen(a, query); key < at.end_seen(a, query); key++) {
     float score = 0, q[Key::LANES], k[Key::LANES], v[Value::LANES], mask[MASK_LANES];
     bool keep[MASK_LANES];
 #pragma unroll 1
@@ -333,6 +379,7 @@ __forceinline__ void attend_plainly(const Args &a, const Place<ROWS> &at, Index 
     Value::read(a, at.batch, key, at.key_head, group, v);
     EACH (c, MASK_LANES)
       if (MASKED && key % MASK_LANES == c) score = masked(a, score, keep[c], mask[c]);
+    score = capped(a, score);
     const float larger = fmaxf(base, score);
     const float earlier = weight(a, base, larger), own = weight(a, score, larger);
     base = larger;
@@ -371,11 +418,15 @@ __forceinline__ void write_results(const Args &a, const Place<ROWS> &at, int par
       bool has_nan = false;
       EACH (e, LANES) has_nan |= mixed[e] != mixed[e];
       if (__builtin_expect(has_nan && exists, 0))
-        attend_plainly(a, at, at.top + row, group, total, mixed);
+        attend_plainly(a, at, at.top + row, group, base, total, mixed);
     }
+    const auto [batch, query, head] = locate_query(a, at.batch, at.top + row, at.head);
+#if defined(SINKS)
+    total += power_of_two(widen(SINKS[head]) * LOG2E - finite_base(base) * EXPONENT_UNIT);
+#endif
     const bool is_zero = ZERO_NAN_ROWS ? !(total > 0) : ZERO_MASKED_ROWS && total == 0;
     const float inverse = __fdividef(1, total);
     EACH (e, LANES) mixed[e] = is_zero ? 0 : mixed[e] * inverse;
-    if (exists) write(a, at.batch, at.top + row, at.head, group, mixed);
+    if (exists) write(a, batch, query, head, group, mixed);
   }
 }

@@ -1,9 +1,13 @@
-// Flash attention in half precision for long sequences, by Hopper's warpgroup products. Tiles of 64
+// Flash attention in half precision for long sequences, by Hopper's warpgroup products. Tiles of
 // keys pass through shared memory. The blocks of a cluster take tiles in turn and merge their sums.
+//
+// With STAGGERED the second warpgroup meets the first in the middle of its turn, so that each
+// weighs its scores while the other's products run. That takes one more stage.
 #include "attention.cuh"
 #include "hopper.cuh"
 
-constexpr int ROWS = 16 * WARPS, TILE = 64, KEY_BLOCKS = TILE / 8;
+constexpr int ROWS = 16 * WARPS, KEY_BLOCKS = TILE / 8, AHEAD = STAGES - 1 - STAGGERED;
+static_assert(TILE == 64 || !(MASKED && MASK_BY_KEY));
 
 // Names a tile for a product, from a row that is a multiple of 8.
 template <class Operand, int COUNT>
@@ -71,7 +75,7 @@ template <int PENDING>
 __forceinline__ void await_tiles() {
   await_copies<PENDING>();
   publish_shared();
-  __syncthreads();
+  sync_threads(1, THREADS);
 }
 
 // A mask that is the same for all queries. A lane holds two of a tile's keys.
@@ -120,7 +124,7 @@ __forceinline__ void apply_masks(const Args &a, const Place<ROWS> &at, Index fir
     masks.read(a, at, first);
     masks.apply(a, scores);
   }
-  hide_unseen(a, at, first, scores);
+  confine(a, at, first, scores);
 }
 
 __forceinline__ void finish(const Args &a, const Place<ROWS> &at, const Sums<COLUMN_BLOCKS> &sums,
@@ -145,10 +149,12 @@ struct Stages {
   const Args &a;
   const Place<ROWS> &at;
   const u32 start;
-  const Index begin = blockIdx.y * TILE, step = gridDim.y * TILE;
-  Index end = keys_seen(a, at.top + ROWS - 1);
+  const Index begin = at.first_seen(a, at.top) + blockIdx.y * TILE, step = gridDim.y * TILE;
+  Index end = at.end_seen(a, at.top + ROWS - 1);
 
-  static __forceinline__ int before(int stage) { return stage ? stage - 1 : STAGES - 1; }
+  static __forceinline__ int after(int stage, int turns) {
+    return stage + turns - (stage + turns < STAGES ? 0 : STAGES);
+  }
   __forceinline__ KeyTile keys(int stage) const {
     return {start + stage * (KeyTile::BYTES + ValueTile::BYTES)};
   }
@@ -170,26 +176,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const QueryTile queries = {shared_address(memory)};
   Stages stages = {a, at, queries.start + QueryTile::BYTES};
   await_inputs_after(a, at.batch | at.key_head | at.top);
+  if (at.is_padding(a)) return;
 
   queries.fill(a, at.batch, at.head, at.top, QUERIES);
-  EACH (stage, STAGES - 1) stages.fetch(stage, stages.begin + stage * stages.step);
+  EACH (stage, AHEAD) stages.fetch(stage, stages.begin + stage * stages.step);
   if (MASKED && MASK_BY_KEY && stages.end > 3 * TILE) stages.end = KeyMask::trim(a, at, stages.end);
 
   // A turn mixes the values of the turn before while it weighs its own scores. What the first turn
   // mixes is meaningless, and the next one does not add to it.
   Sums<COLUMN_BLOCKS> sums;
   Weights weights = {};
+  const bool lags = STAGGERED && __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (lags) await_tiles<AHEAD - 1>(), stages.fetch(AHEAD, stages.begin + AHEAD * stages.step);
   int stage = 0, turn = 0;
 #pragma unroll 1
   for (Index first = stages.begin; first < stages.end; first += stages.step, turn++) {
     KeyMask mask;
     Scores scores;
     if (MASKED && MASK_BY_KEY) mask.read(a, at, first);
-    await_tiles<STAGES - 2>();
+    if (!lags) await_tiles<AHEAD - 1>();
     start_scores(scores, queries, stages.keys(stage));
     start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
-    stages.fetch(Stages::before(stage), first + (STAGES - 1) * stages.step);
+    if (!lags) stages.fetch(Stages::after(stage, AHEAD), first + AHEAD * stages.step);
     await_scores(scores);
+    if (lags) {
+      await_tiles<AHEAD - 1>();
+      stages.fetch(Stages::after(stage, AHEAD + 1), first + (AHEAD + 1) * stages.step);
+    }
     apply_masks(a, at, first, mask, scores);
     const bool has_weight = sums.template weigh<true>(a, scores);
     await_mix(sums.mixed, weights);
@@ -199,9 +212,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     } else {
       EACH (i, TILE / 4) weights[i / 4][i % 4] = 0;
     }
-    stage = stage + 1 < STAGES ? stage + 1 : 0;
+    stage = Stages::after(stage, 1);
   }
-  await_tiles<0>();
+  if (!lags) await_tiles<AHEAD - 1>();
+  await_copies<0>();
   if (turn) {
     start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
     await_mix(sums.mixed, weights);

@@ -145,17 +145,27 @@ __forceinline__ void put_down(Staged *staged, const Sums &sums) {
 
 // ---- Writing
 
-__forceinline__ void add_up(float (&results)[LANES], const Staged *own,
+__forceinline__ float gated(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }
+
+// What LANES columns of one row come to. With LIMIT, gates and what they multiply take turns.
+__forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Staged *own,
                             const float (&biases)[2][LANES]) {
+  float sums[2][LANES];
   EACH (part, PARTS) {
-    float sums[LANES];
-    EACH (e, LANES) sums[e] = biases[part][e];
+    EACH (e, LANES) sums[part][e] = biases[part][e];
     EACH (block, BLOCKS) {
       const auto read = load<LANES>((BLOCKS > 1 ? in_block(own, block) : own) + part * COLUMNS, 0);
-      EACH (e, LANES) sums[e] += widen(read.lanes[e]);
+      EACH (e, LANES) sums[part][e] += widen(read.lanes[e]);
     }
-    EACH (e, LANES)
-      results[e] = part ? __fdividef(results[e], 1 + __expf(-results[e])) * sums[e] : sums[e];
+  }
+  EACH (e, RESULTS) {
+#if defined(LIMIT)
+    const float gate = op_min(sums[0][2 * e], LIMIT);
+    const float linear = op_max(op_min(sums[0][2 * e + 1], LIMIT), -LIMIT);
+    results[e] = gated(gate, ALPHA * gate) * (linear + BETA);
+#else
+    results[e] = PARTS > 1 ? gated(sums[0][e], sums[0][e]) * sums[1][e] : sums[0][e];
+#endif
   }
 }
 
@@ -179,11 +189,11 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
   if (column >= N) return;
 #pragma unroll 1
   for (u32 first = skipped + thread / ROW_THREADS; first < end; first += BATCH * stride) {
-    float sums[LANES];
+    float sums[RESULTS];
     decltype(write_value(a, 0, 0, sums)) results[BATCH];
     EACH (i, BATCH) {
       const u32 row = min(first + i * stride, end - 1);
-      add_up(sums, staged + row * SUM_STRIDE + own_column, biases);
+      add_up(a, sums, staged + row * SUM_STRIDE + own_column, biases);
       results[i] = write_value(a, tile.top + row, column / LANES, sums);
     }
     EACH (i, BATCH)

@@ -1,19 +1,23 @@
-// Attention in one kernel, with no matrix of scores in memory.
+// Attention in one kernel, with no matrix of scores in memory. A cache is read where it lies, as
+// far as it is filled.
 //
 // Floor for one short sequence: one launch and one trip to L2, about 1.3 us. There the warps of a
 // block share 16 queries and split the keys. For a batch of short sequences it is one pass over the
 // operands and the result. For long ones it is 256 cycles of a multiprocessor for each 64 x 64
 // scores: in exponentials and, at head size 64, also in products.
 #include "cuda/strided.h"
+#include "ir/cached_attention.h"
 
 enum { MOST_HEAD_SIZE = 256, WARP_QUERIES = 16 };
-enum { TILE_KEYS = 64, MOST_SPLITS = 4, LONG_KEYS = 256 };  // of kernels/attention_hopper.cu
+enum { MOST_SPLITS = 4, LONG_KEYS = 256, VERY_LONG_KEYS = 1536 };  // of kernels/attention_hopper.cu
 // Half of what a multiprocessor of Hopper has, so that the next kernel can start beside this one.
 enum { HALF_OF_SHARED = 113 * 1024 };
 
 static bool accepts(const Target *target, Graph *g, Node *node) {
   (void)target;
   if (node->dtype == F64 || (node->count > 3 && node->in[3]->dtype == F64)) return false;
+  if (node->op == OP_CACHED_ATTENTION && !((float)node->attrs.cached_attention.scale > 0))
+    return false;
   for (int i = 1; i <= 2; i++) {
     Sym *size = ir_dim(g, node->in[i], 3);
     if (guard_less(g, sym_int(g, MOST_HEAD_SIZE), size)) return false;
@@ -22,14 +26,36 @@ static bool accepts(const Target *target, Graph *g, Node *node) {
   return true;
 }
 
+static bool is_cached(const Kernel *k) { return k->node->op == OP_CACHED_ATTENTION; }
+static bool is_paged(const Kernel *k) {
+  return is_cached(k) && cached_attention_of_node(k->node).table;
+}
+static int key_axis(const Kernel *k) { return is_cached(k) && !is_paged(k) ? 2 : 1; }
 static int head_size(const Kernel *k) { return (int)k->node->in[1]->shape.dim[3]->value; }
 static int value_size(const Kernel *k) { return (int)k->node->shape.dim[3]->value; }
-static Sym *key_count(const Kernel *k) { return k->node->in[1]->shape.dim[1]; }
+static Sym *key_heads(const Kernel *k) { return k->node->in[1]->shape.dim[3 - key_axis(k)]; }
+
+// Without a mask, the largest score is looked for before scaling.
+static bool is_masked(Attention a) { return a.mask || !((float)a.scale > 0); }
+
+static Sym *key_count(const Kernel *k) {
+  return is_cached(k) ? k->node->attrs.cached_attention.longest : k->node->in[1]->shape.dim[1];
+}
+
+// Heads that share their keys share a block, which then spans few tokens and so little of the
+// diagonal.
+static Sym *packed_heads(Kernel *k) {
+  bool packs = is_cached(k) || (k->node->attrs.attention.causal && k->node->count == 3);
+  return packs ? sym_div(k->g, k->node->shape.dim[2], key_heads(k)) : sym_int(k->g, 1);
+}
+
+static Sym *query_count(Kernel *k) { return sym_mul(k->g, k->node->shape.dim[1], packed_heads(k)); }
+static Sym *head_count(Kernel *k) { return sym_div(k->g, k->node->shape.dim[2], packed_heads(k)); }
 
 static Sym *block_count(Kernel *k, int queries) {
   Graph *g = k->g;
-  Sym *const *dim = k->node->shape.dim;
-  return sym_mul(g, sym_mul(g, dim[0], dim[2]), sym_ceil_div(g, dim[1], sym_int(g, queries)));
+  return sym_mul(g, sym_mul(g, k->node->shape.dim[0], head_count(k)),
+                 sym_ceil_div(g, query_count(k), sym_int(g, queries)));
 }
 
 static Sym *exceeds(Kernel *k, Sym *count, int64_t bound) {
@@ -108,23 +134,28 @@ static void add_split(Kernel *k, Sym *condition, Split s) {
                               .most_shared_bytes = most_bytes});
 }
 
-static void add_warpgroups(Kernel *k, Sym *condition, int widest) {
+// How kernels/attention_hopper.cu divides its work.
+typedef struct {
+  int warps, tile, stages, resident;
+  bool is_staggered;
+} Turns;
+
+static void add_turns(Kernel *k, Sym *condition, Turns t) {
   Graph *g = k->g;
-  int warps = widest > 64 ? 8 : 4, resident = widest > 64 ? 1 : 4;
-  int stages = widest > 64 && widest <= 128 ? 3 : 2;
-  Sym *blocks = block_count(k, WARP_QUERIES * warps);
+  Sym *blocks = block_count(k, WARP_QUERIES * t.warps);
   Variant variant = {
       .name = "attention_hopper",
-      .defines = arena_format(
-          g->arena, "constexpr int WARPS = %d, STAGES = %d, RESIDENT = %d, MOST_SPLITS = %d;\n",
-          warps, stages, resident, MOST_SPLITS),
+      .defines = arena_format(g->arena,
+                              "constexpr int WARPS = %d, TILE = %d, STAGES = %d, STAGGERED = %d, "
+                              "RESIDENT = %d, MOST_SPLITS = %d;\n",
+                              t.warps, t.tile, t.stages, t.is_staggered, t.resident, MOST_SPLITS),
       .grid = {blocks},
-      .threads = 32 * warps,
-      .shared_bytes = shared_bytes(k, warps, WARP_QUERIES * warps, stages * TILE_KEYS)};
+      .threads = 32 * t.warps,
+      .shared_bytes = shared_bytes(k, t.warps, WARP_QUERIES * t.warps, t.stages * t.tile)};
   // A cluster splits the keys, if all blocks still run at once and each gets a few tiles.
   for (int splits = MOST_SPLITS; splits; splits--) {
-    Sym *pays = sym_mul(g, within(k, blocks, resident * k->target->gpu->multiprocessors / splits),
-                        exceeds(k, key_count(k), (int64_t)2 * TILE_KEYS * splits));
+    Sym *pays = sym_mul(g, within(k, blocks, t.resident * k->target->gpu->multiprocessors / splits),
+                        exceeds(k, key_count(k), (int64_t)2 * t.tile * splits));
     variant.condition = splits > 1 ? sym_mul(g, condition, pays) : condition;
     variant.grid[1] = sym_int(g, splits);
     variant.cluster[0] = variant.cluster[2] = splits > 1;
@@ -133,10 +164,25 @@ static void add_warpgroups(Kernel *k, Sym *condition, int widest) {
   }
 }
 
+static void add_warpgroups(Kernel *k, Sym *condition, int widest) {
+  if (widest <= 64 || widest > 128) {
+    add_turns(k, condition, widest <= 64 ? (Turns){4, 64, 2, 4} : (Turns){8, 64, 2, 1});
+    return;
+  }
+  if (is_cached(k) || !is_masked(attention_of_node(k->node)))
+    add_turns(k, sym_mul(k->g, condition, exceeds(k, key_count(k), VERY_LONG_KEYS)),
+              (Turns){8, 128, 3, 1, true});
+  add_turns(k, condition, (Turns){8, 64, 4, 1, true});
+}
+
 static void add_variants(Kernel *k) {
   const Gpu *gpu = k->target->gpu;
   int widest = (int)max64(head_size(k), value_size(k));
   Sym *always = sym_int(k->g, 1);
+  if (is_cached(k) && k->node->dtype != F32 && gpu->architecture == 90) {
+    add_warpgroups(k, always, widest);
+    return;
+  }
   add_split(k, always, (Split){8, 16, 128, .is_one_run = true, .is_alone = true});
   if (k->node->dtype == F32) {
     int run = widest > 32 ? 16 : 32;
@@ -162,7 +208,7 @@ static const char *joined(Kernel *k, const char *name, const char *suffix) {
 }
 
 // NAME_SIZE and so on, for the macro OPERAND.
-static void define_operand(Kernel *k, const char *name, Node *node) {
+static void define_operand(Kernel *k, const char *name, Node *node, int token_axis, bool is_even) {
   Graph *g = k->g;
   Sym *size = ir_dim(g, node, 3), *zero = sym_int(g, 0);
   int lanes = kernel_lanes(k, size, 16 / dtype_size(node->dtype));
@@ -181,6 +227,8 @@ static void define_operand(Kernel *k, const char *name, Node *node) {
   kernel_define(k, joined(k, name, "LANES"), "%d", lanes);
   kernel_define(k, joined(k, name, "IS_STRIDED"), "%d", is_strided);
   kernel_define(k, joined(k, name, "HAS_PIECES"), "%d", strided_has_pieces(g, node, &view));
+  kernel_define(k, joined(k, name, "IS_EVEN"), "%d", is_even);
+  kernel_size(k, joined(k, name, "TOKEN_STRIDE"), view.stride[token_axis]);
   kernel_size(k, joined(k, name, "OFFSET"), view.offset);
   for (int i = 0; i < 4; i++)
     kernel_size(k, arena_format(g->arena, "%s_STRIDE_%d", name, i), view.stride[i]);
@@ -196,14 +244,12 @@ static void define_mask(Kernel *k, const char *name, const char *reader, Node *m
   kernel_reader(k, reader, mask, mask->shape, lanes);
 }
 
-static void define_masks(Kernel *k) {
+static void define_masks(Kernel *k, Attention a) {
   Graph *g = k->g;
-  Attention a = attention_of_node(k->node);
   int lanes = kernel_lanes(k, key_count(k), 2);
-  for (int i = 3; i < k->node->count; i++)
+  for (int i = 3; a.mask && i < k->node->count; i++)
     if (sym_is(ir_dim(g, k->node->in[i], 3), 1)) lanes = 1;
-  // Without a mask, the largest score is looked for before scaling.
-  kernel_define(k, "MASKED", "%d", a.mask || !((float)a.scale > 0));
+  kernel_define(k, "MASKED", "%d", is_masked(a));
   kernel_define(k, "MASK_BY_KEY", "%d", !a.keep && (!a.mask || sym_is(ir_dim(g, a.mask, 2), 1)));
   kernel_define(k, "MASK_LANES", "%d", lanes);
   Shape group = shape_of_ints(g, (int64_t[]){1, 1, 1, lanes}, 4);
@@ -211,32 +257,62 @@ static void define_masks(Kernel *k) {
   define_mask(k, "KEEP", "read_keep", a.keep ? a.keep : ir_full(g, BOOL, group, 1), lanes, a.keep);
 }
 
+// Gives the settings that plain attention has too.
+static Attention define_cache(Kernel *k) {
+  Graph *g = k->g;
+  CachedAttention c = cached_attention_of_node(k->node);
+  kernel_input(k, "POSITIONS", c.first);
+  kernel_input(k, "LENGTHS", c.lengths);
+  if (c.sinks) kernel_input(k, "SINKS", c.sinks);
+  if (c.softcap > 0) kernel_float(k, "SOFTCAP", c.softcap);
+  if (c.table) {
+    kernel_input(k, "TABLE", c.table);
+    kernel_size(k, "TABLE_WIDTH", ir_dim(g, c.table, 1));
+    kernel_size(k, "PAGE", ir_dim(g, c.keys, 1));
+  }
+  return (Attention){.scale = c.scale, .causal = c.causal, .zero_rows = ZERO_MASKED_ROWS};
+}
+
 static void build_attention(Kernel *k) {
   Graph *g = k->g;
   Node *node = k->node;
-  Sym *const *dim = node->shape.dim;
-  int lanes = kernel_lanes(k, dim[3], 4);
+  Attention a = is_cached(k) ? define_cache(k) : attention_of_node(node);
+  int64_t window = is_cached(k) ? min64(node->attrs.cached_attention.window, MAX_DIMENSION) : 0;
+  int lanes = kernel_lanes(k, node->shape.dim[3], 4);
   kernel_type(k, "T", node->dtype);
-  kernel_size(k, "QUERIES", dim[1]);
-  kernel_size(k, "HEADS", dim[2]);
+  kernel_size(k, "QUERIES", query_count(k));
+  kernel_size(k, "HEADS", head_count(k));
   kernel_size(k, "KEYS", key_count(k));
-  kernel_size(k, "GROUP", sym_div(g, dim[2], ir_dim(g, node->in[1], 2)));
-  kernel_float(k, "SCALE", node->attrs.attention.scale);
-  kernel_define(k, "CAUSAL", "%d", (int)node->attrs.attention.causal);
-  kernel_define(k, "ZERO_MASKED_ROWS", "%d", node->attrs.attention.zero_rows == ZERO_MASKED_ROWS);
-  kernel_define(k, "ZERO_NAN_ROWS", "%d", node->attrs.attention.zero_rows == ZERO_NAN_ROWS);
+  kernel_size(k, "PACK", packed_heads(k));
+  kernel_size(k, "GROUP", sym_div(g, head_count(k), key_heads(k)));
+  kernel_size(k, "WINDOW", sym_int(g, window));
+  kernel_float(k, "SCALE", a.scale);
+  kernel_define(k, "CACHED", "%d", is_cached(k));
+  kernel_define(k, "HAS_WINDOW", "%d", window > 0);
+  kernel_define(k, "CAUSAL", "%d", a.causal);
+  kernel_define(k, "ZERO_MASKED_ROWS", "%d", a.zero_rows == ZERO_MASKED_ROWS);
+  kernel_define(k, "ZERO_NAN_ROWS", "%d", a.zero_rows == ZERO_NAN_ROWS);
   kernel_define(k, "EXACT", "%d",
                 node->dtype == F32 && k->target->options->precision == PRECISION_EXACT);
   kernel_define(k, "RESULT_LANES", "%d", lanes);
-  define_operand(k, "QUERY", node->in[0]);
-  define_operand(k, "KEY", node->in[1]);
-  define_operand(k, "VALUE", node->in[2]);
-  define_masks(k);
+  define_operand(k, "QUERY", node->in[0], 1, sym_is(packed_heads(k), 1));
+  define_operand(k, "KEY", node->in[1], key_axis(k), !is_paged(k));
+  define_operand(k, "VALUE", node->in[2], key_axis(k), !is_paged(k));
+  define_masks(k, a);
   kernel_writer(k, "write", node->shape, lanes);
   add_variants(k);
 }
 
+// Its queries are mostly rotated, which each block does as it reads its own.
+static bool accepts_causal(const Target *target, Graph *g, Node *node) {
+  return node->attrs.attention.causal && accepts(target, g, node);
+}
+
 const KernelOp attention_kernels[] = {
+    {OP_ATTENTION, accepts_causal, build_attention, .read_often = 30, .has_epilogue = true},
     {OP_ATTENTION, accepts, build_attention, .read_often = 31, .has_epilogue = true},
+    {OP_CACHED_ATTENTION, accepts, build_attention,
+     .in_memory = 1 << CACHED_FIRST | 1 << CACHED_LENGTHS | 1 << CACHED_TABLE | 1 << CACHED_SINKS,
+     .read_often = 6, .has_epilogue = true},
     {0},
 };

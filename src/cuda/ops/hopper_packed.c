@@ -13,7 +13,7 @@
 enum { WORD_ROWS, WORD_INPUT_ROWS, WORD_INPUT, WORD_WEIGHTS };  // the step's first operands
 enum { FEW_ROWS = 16, LEAST_LANES = 4, MOST_SIZE = 1 << 24 };
 
-// The operands of any of the three nodes.
+// The operands of any of the nodes.
 typedef struct {
   Node *x;
   Sym *rows;
@@ -31,7 +31,7 @@ typedef struct {
 static Factors factors_of(Graph *g, Node *node) {
   Factors f = {node->in[0], shape_product(g, &node->shape, 0, ir_rank(node) - 1),
                node->op == OP_PACKED_SWIGLU ? 2 : 1};
-  if (node->op == OP_EXPERT_LINEAR) {
+  if (node->op == OP_EXPERT_LINEAR || node->op == OP_EXPERT_SWIGLU) {
     ExpertLinear p = expert_linear_of_node(node);
     f.weights[0] = p.weight, f.biases[0] = p.bias, f.routing = p.routing;
     return f;
@@ -43,10 +43,10 @@ static Factors factors_of(Graph *g, Node *node) {
   return f;
 }
 
-static PackedLayer layer_of(Graph *g, const Node *node, const Factors *f) {
+static PackedLayer layer_of(Graph *g, const Factors *f) {
   PackedWeight w = f->weights[0];
   int64_t depth = ir_dim(g, f->x, -1)->value;
-  return (PackedLayer){.columns = ir_dim(g, node, -1)->value,
+  return (PackedLayer){.columns = ir_dim(g, w.bytes, -2)->value,
                        .depth = depth,
                        .block = w.bits ? w.block : depth,
                        .bits = w.bits ? (int)w.bits : 16,
@@ -63,7 +63,7 @@ static bool accepts(const Target *target, Graph *g, Node *node) {
   Factors f = factors_of(g, node);
   if (!shape_is_static(&f.weights[0].bytes->shape)) return false;
   guard_value(g, ir_dim(g, f.x, -1));
-  PackedLayer l = layer_of(g, node, &f);
+  PackedLayer l = layer_of(g, &f);
   return l.depth % 64 == 0 && l.depth % l.block == 0 && (l.block % 64 == 0 || 64 % l.block == 0) &&
          l.columns % LEAST_LANES == 0 && l.experts <= MOST_EXPERTS && l.depth < MOST_SIZE &&
          l.columns * max64(l.experts, 1) < MOST_SIZE &&
@@ -147,15 +147,14 @@ static void build_product(Kernel *k) {
   const Gpu *gpu = k->target->gpu;
   Factors f = factors_of(g, k->node);
   Plan *plan = NEW(g->arena, Plan, 1);
-  PackedLayer l = plan->layer = layer_of(g, k->node, &f);
-  Sym *columns = sym_int(g, l.columns),
-      *input_rows = shape_product(g, &f.x->shape, 0, ir_rank(f.x) - 1);
+  PackedLayer l = plan->layer = layer_of(g, &f);
+  Sym *input_rows = shape_product(g, &f.x->shape, 0, ir_rank(f.x) - 1);
   Step *step = kernel_library_step(k, NULL, launch_product, plan);
   add_operand(k->s, step, number_operand(f.rows));
   add_operand(k->s, step, number_operand(input_rows));
   add_operand(k->s, step, address_of(k->s, f.x));
   for (int i = 0; i < f.parts; i++) add_operand(k->s, step, address_of(k->s, f.weights[i].bytes));
-  int lanes = kernel_lanes(k, columns, 8);
+  int lanes = kernel_lanes(k, sym_int(g, l.columns), 8);
   kernel_type(k, "T", k->node->dtype);
   kernel_size(k, "M", f.rows);
   kernel_size(k, "REPEATS", sym_div(g, f.rows, input_rows));
@@ -169,7 +168,14 @@ static void build_product(Kernel *k) {
   kernel_define(k, "LOADS_EARLY", "%d", is_constant && !l.experts);
   if (l.is_sorted) kernel_input(k, "BOUNDS", f.routing.bounds);
   if (l.experts && !l.is_sorted) kernel_input(k, "CHOICES", f.routing.experts);
-  kernel_writer(k, "write", SHAPE(f.rows, columns), lanes);
+  int results = k->node->op == OP_EXPERT_SWIGLU ? lanes / 2 : lanes;
+  if (results < lanes) {
+    kernel_float(k, "ALPHA", k->node->attrs.expert_linear.alpha);
+    kernel_float(k, "BETA", k->node->attrs.expert_linear.beta);
+    kernel_float(k, "LIMIT", k->node->attrs.expert_linear.limit);
+  }
+  kernel_define(k, "RESULTS", "%d", results);
+  kernel_writer(k, "write", SHAPE(f.rows, ir_dim(g, k->node, -1)), results);
   plan->tilings = packed_tilings(g->arena, gpu, &l, sym_is_constant(f.rows) ? f.rows->value : 0);
   FOR_EACH (tiling, plan->tilings) add_variant(k, tiling, f.rows);
 }
@@ -178,5 +184,6 @@ const KernelOp hopper_packed_kernels[] = {
     {OP_PACKED_LINEAR, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {OP_PACKED_SWIGLU, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {OP_EXPERT_LINEAR, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
+    {OP_EXPERT_SWIGLU, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {0},
 };

@@ -26,7 +26,7 @@ typedef struct {
   Fusion fusion;
   Format format;
   int64_t chosen, block, bits[PROJECTIONS];
-  double alpha, beta, limit;
+  Swiglu unit;
   bool limits_activated, normalizes, packed_by_depth;
   Routing routing;
 } Mixture;
@@ -72,9 +72,8 @@ static Mixture mixture_attributes(Lowering *l) {
                .kind = (Kind)attr_choice(l, "activation_type", kinds),
                .format = FORMAT_PLAIN,
                .chosen = attr_int(l, "k", 1),
-               .alpha = attr_float(l, "activation_alpha", 1),
-               .beta = attr_float(l, "activation_beta", 0),
-               .limit = attr_float(l, "swiglu_limit", INFINITY),
+               .unit = {attr_float(l, "activation_alpha", 1), attr_float(l, "activation_beta", 0),
+                        attr_float(l, "swiglu_limit", INFINITY)},
                .limits_activated = attr_int(l, "swiglu_limit_after_activation", 0),
                .normalizes = attr_int(l, "normalize_routing_weights", 0)};
   if (l->variant) format_attributes(l, &m);
@@ -175,17 +174,22 @@ static Node *activate(const Mixture *m, Node *x, Node *linear) {
   if (m->kind == GELU || m->kind == GEGLU) x = activation_tanh_gelu(g, x);
   if (m->kind == SILU) x = activation_swish(g, x, 1);
   if (m->kind == SWIGLU) {
-    x = activation_swish(g, m->limits_activated ? x : ir_with(g, OP_MIN, x, m->limit), m->alpha);
-    if (m->limits_activated) x = ir_with(g, OP_MIN, x, m->limit);
-    linear = ir_with(g, OP_MAX, ir_with(g, OP_MIN, linear, m->limit), -m->limit);
-    linear = ir_with(g, OP_ADD, linear, m->beta);
+    Swiglu unit = m->unit;
+    if (!m->limits_activated) return ir_swiglu(g, x, linear, unit);
+    x = ir_with(g, OP_MIN, activation_swish(g, x, unit.alpha), unit.limit);
+    linear = ir_with(g, OP_MAX, ir_with(g, OP_MIN, linear, unit.limit), -unit.limit);
+    linear = ir_with(g, OP_ADD, linear, unit.beta);
   }
   return linear ? ir_mul(g, x, linear) : x;
 }
 
 static Node *feed_forward(const Mixture *m, Node *x) {
   Graph *g = m->l->g;
-  Node *up = ir_widen(g, project(m, UP, x)), *linear = NULL;
+  Node *up = project(m, UP, x), *linear = NULL;
+  if (up->op == OP_EXPERT_LINEAR && m->fusion == INTERLEAVED && m->kind == SWIGLU &&
+      !m->limits_activated && guard_is(g, sym_mod(g, ir_dim(g, up, 1), sym_int(g, 2)), 0))
+    return project(m, DOWN, ir_expert_swiglu(g, up, m->unit));
+  up = ir_widen(g, up);
   if (m->fusion) {
     int side = m->fusion == INTERLEAVED ? 2 : 1;
     Sym *half = sym_div(g, ir_dim(g, up, 1), sym_int(g, 2));

@@ -1,9 +1,11 @@
-// PagedAttention. New rows are scattered into the caches, and each tile of queries then gathers the
+// PagedAttention. New rows are scattered into the caches, and each tile of queries then reads the
 // blocks of its sequence. Nothing is read on the host, so one plan serves every mix of sequences.
 #include <inttypes.h>
+#include <math.h>
 
+#include "ir/cached_attention.h"
+#include "ir/ragged.h"
 #include "onnx/decoding.h"
-#include "onnx/ragged.h"
 #include "onnx/registry.h"
 
 enum {
@@ -20,6 +22,9 @@ enum {
   KEY_SCALE = QUERY_NORM + 2,
   INPUT_COUNT = KEY_SCALE + 3
 };
+
+// Tiles of more than a few queries are as wide as whole blocks of a kernel.
+enum { FEW_QUERIES = 16, TILE_UNIT = 64 };
 
 typedef struct {
   Attending a;
@@ -128,14 +133,48 @@ static Node *append(Lowering *l, const Pages *p, int index, CacheFormat format, 
   return cache;
 }
 
-// [tiles, keys, heads, size]. Rows past a sequence's end may hold anything, and become zeros.
-static Node *read_blocks(Lowering *l, const Pages *p, Node *cache, CacheFormat format,
-                         Node *owners) {
+// The blocks of a quantized cache that `table` names, decoded as [tiles, heads, keys, size].
+static Node *decode_blocks(Lowering *l, Node *cache, CacheFormat format, Node *table) {
   Graph *g = l->g;
-  Node *rows = ir_flatten(g, ir_gather(g, cache, ir_gather(g, p->table, owners, 0), 0), 1, 3);
-  Node *lengths = ir_unsqueeze(g, ir_gather(g, p->lengths, owners, 0), 1);
-  return zero_unless(g, ir_binary(g, OP_LT, ir_iota(g, I64, ir_dim(g, rows, 1)), lengths),
-                     cache_decode(l, format, rows, ir_dim(g, rows, 3)));
+  Node *rows = ir_flatten(g, ir_gather(g, cache, table, 0), 1, 3);
+  return swap_heads(g, cache_decode(l, format, rows, ir_dim(g, rows, 3)));
+}
+
+// Appends the keys and values, and gives [tokens, heads, value size].
+static Node *attend_to_blocks(Lowering *l, const Pages *p, const Ragged *r, Sym *value_size) {
+  Graph *g = l->g;
+  const Attending *a = &p->a;
+  Sym *size = ir_dim(g, a->query, 2);
+  Sym *width = sym_ceil_div(g, ir_dim(g, a->query, 0), ir_dim(g, r->counts, 0));
+  if (!guard_less(g, sym_int(g, 1), width)) width = sym_int(g, 1);
+  if (guard_less(g, sym_int(g, FEW_QUERIES), width))
+    width = sym_times(g, sym_ceil_div(g, width, sym_int(g, TILE_UNIT)), TILE_UNIT);
+  Tiles tiles = ragged_tiles_of(g, r, width);
+  Node *first = ir_add(g, ir_gather(g, p->past, tiles.sequence, 0),
+                       ir_flatten(g, ir_part(g, tiles.offset, 1, 0, 1), 0, 2));
+  Node *lengths = ir_gather(g, p->lengths, tiles.sequence, 0);
+  Node *is_used = ir_binary(g, OP_LT, first, lengths);
+  CachedAttention c = {
+      .query = ir_gather(g, a->query, tiles.token, 0),
+      .keys = append(l, p, KEY_CACHE, p->heads.keys, a->key),
+      .values = p->latent ? NULL : append(l, p, VALUE_CACHE, p->heads.values, a->value),
+      .first = zero_unless(g, is_used, first),
+      .lengths = zero_unless(g, is_used, lengths),
+      .table = ir_gather(g, p->table, tiles.sequence, 0),
+      .sinks = optional_input(l, SINKS),
+      .longest = sym_mul(g, ir_dim(g, p->table, 1), p->block),
+      .scale = a->scale ? a->scale : 1 / sqrt((double)guard_value(g, size)),
+      .softcap = fmax(a->softcap, 0),
+      .window = max64(p->heads.window, 0),
+      .causal = p->causal};
+  if (p->heads.keys.scale_input || p->heads.values.scale_input) {
+    c.keys = decode_blocks(l, c.keys, p->heads.keys, c.table);
+    if (c.values) c.values = decode_blocks(l, c.values, p->heads.values, c.table);
+    c.table = NULL;
+  }
+  if (p->latent) c.values = ir_slice(g, c.keys, 3, sym_int(g, 0), value_size, 1);
+  Node *result = ir_flatten(g, ir_cached_attention(g, c), 0, 2);
+  return sym_is(width, 1) ? result : ir_gather(g, result, tiles.place, 0);
 }
 
 static void lower_paged_attention(Lowering *l) {
@@ -154,27 +193,15 @@ static void lower_paged_attention(Lowering *l) {
     for (int i = 0; i <= !p.latent; i++) output(l, 1 + i, input(l, KEY_CACHE + i));
     return;
   }
+  // With the sizes tied first, the first layer's bookkeeping is the same as that of the others.
+  guard_equal(g, sym_plus(g, ir_size(g, input(l, BOUNDS)), -1), ir_size(g, input(l, PAST_LENGTHS)));
   Ragged r = ragged_of_bounds(g, input(l, BOUNDS), tokens);
   locate_blocks(l, &p, &r);
   Node *positions = ir_add(g, ir_gather(g, p.past, r.sequence, 0), r.offset);
   locate_slots(l, &p, &r, positions);
   if (p.heads.rotary)
     a->query = rotate(l, &p, a->query, positions), a->key = rotate(l, &p, a->key, positions);
-  Tiles tiles = ragged_tiles(g, &r);
-  a->key = read_blocks(l, &p, append(l, &p, KEY_CACHE, p.heads.keys, a->key), p.heads.keys,
-                       tiles.sequence);
-  a->value = p.latent ? ir_slice(g, a->key, 3, sym_int(g, 0), value_size, 1)
-                      : read_blocks(l, &p, append(l, &p, VALUE_CACHE, p.heads.values, a->value),
-                                    p.heads.values, tiles.sequence);
-  a->query = ir_gather(g, a->query, tiles.token, 0);
-  Node *first = ir_add(g, ir_gather(g, p.past, tiles.sequence, 0),
-                       ir_flatten(g, ir_part(g, tiles.offset, 1, 0, 1), 0, 2));
-  attending_window(g, a, first, p.heads.window > 0 ? p.heads.window - 1 : -1, p.causal ? 0 : -1);
-  if (!p.causal)
-    attending_restrict(
-        g, a, keys_below(g, ir_dim(g, a->key, 1), ir_gather(g, p.lengths, tiles.sequence, 0)));
-  a->sinks = optional_input(l, SINKS);
-  output(l, 0, merge_heads(g, ir_gather(g, ir_flatten(g, attend(g, *a), 0, 2), tiles.place, 0)));
+  output(l, 0, merge_heads(g, attend_to_blocks(l, &p, &r, value_size)));
 }
 
 const OnnxOp paged_attention_ops[] = {
