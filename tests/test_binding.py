@@ -8,8 +8,8 @@ import numpy as np
 import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import DEVICE, F32, ints, model, node, normal, run_python, session
-from test_host_caches import CACHES, Conversation, two_layers
+from harness import DEVICE, F32, I32, ints, model, node, normal, run_python, session
+from test_host_caches import CACHES, HEADS, Conversation, two_layers
 from test_partitioning import foreign
 
 ON_DEVICE = ("gpu", 0, 0x106B)
@@ -114,6 +114,20 @@ def with_a_decoder():
         assert step < 13 or not harness.ON_GPU or counting.replays
 
 
+def with_lengths_on_the_device():
+    """They are read once, and not by each layer."""
+    random = harness.seeded("lengths")
+    feed = {"x": normal(random, 1, 1, 128), "past": normal(random, 1, 2, 9, 16), "all": np.full(300, 5, I32)}
+    nodes = [node("ReduceMax", "all", "total"), node("Sub", "total one", "last")]
+    nodes += [
+        node("GroupQueryAttention", "x _ _ past past last total", f"y{n} k{n} v{n}", scale=0.1 * n, **HEADS)
+        for n in (1, 2, 3)
+    ]
+    counting = harness.Counting()
+    harness.check(nodes, [feed], "y1 y2 y3", {"one": np.ones(1, I32)})
+    assert counting.lowerings == 2
+
+
 def doubling():
     return session(model([node("Add", "x x", "y")], [{"x": np.zeros(n, F32)} for n in (1, 2)]))
 
@@ -167,7 +181,7 @@ def check_apart(*functions):
 
 
 def test_device_tensors():
-    check_apart("with_device_tensors", "in_any_order", "with_a_decoder")
+    check_apart("with_device_tensors", "in_any_order", "with_a_decoder", "with_lengths_on_the_device")
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])

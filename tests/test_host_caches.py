@@ -224,6 +224,16 @@ def test_a_growing_context_replays(sessions, random, mode):
     assert (counting.replays, counting.lowerings) == (10, 0)
 
 
+def test_a_sliding_cache_replays_beside_a_whole_one(random):
+    proto = two_layers()
+    settings = {"sliding_window_cache": 1, "local_window_size": 40}
+    proto.graph.node[5].attribute.extend(onnx.helper.make_attribute(*each) for each in settings.items())
+    talk = Conversation(harness.session(proto, kv_cache="mirror"), random).steps(3, 1, 1)
+    counting = harness.Counting()
+    talk.steps(1, 1, 1)
+    assert (counting.replays, counting.lowerings) == (3 * ON_GPU, 0)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_pages(random, mode):
     feed, angles = paged_feed(random, [9, 9, 9], [20, 20, 20]), random.uniform(0, 6, (32, 4))

@@ -35,7 +35,7 @@ typedef struct CacheGroup {
   // Supplied arguments: `last_positions` as the host has computed them, and the places of the new
   // rows in a window.
   int positions, places;
-  VEC(Cache) caches;  // none if the device can work on the caller's memory
+  VEC(Cache) caches;  // none if they slide, or the device can work on the caller's memory
 } CacheGroup;
 
 // Powers of two, so that a growing context changes the work only a few times.

@@ -17,6 +17,11 @@ static bool is_operator(const OnnxNode *node, const char *op) {
   return !strcmp(node->op, op) && !strcmp(node->domain, MICROSOFT);
 }
 
+static bool slides(const OnnxNode *node) {
+  const OnnxAttr *attribute = onnx_attr(node, "sliding_window_cache");
+  return attribute && attribute->ints[0];
+}
+
 static bool has_rank(Lowering *l, int index, int rank) {
   return has_input(l, index) && ir_rank(input(l, index)) == rank &&
          !shape_is_empty(&input(l, index)->shape);
@@ -31,17 +36,25 @@ static bool is_replayed(const Tracer *t, const CacheGroup *group) {
          !guard_less(g, sym_int(g, MOST_DECODED_TOKENS), group->tokens);
 }
 
+// Ends the segment, so that the next one finds the lengths on the host, for all layers at once.
+static _Noreturn void fetch_lengths(Tracer *t) {
+  for (int i = LAST_POSITIONS; i <= TOTAL; i++) {
+    const OnnxValue *value = t->lowering.node->inputs.items[i];
+    if (value && !value->is_constant) set_slot(t, value->id, t->lowering.inputs[i])->to_host = true;
+  }
+  arena_raise(t->g->arena, fail(STATUS_STOP, "the lengths are needed from the device"));
+}
+
 static bool describe_dense(Tracer *t, CacheGroup *group) {
   Graph *g = t->g;
   Lowering *l = &t->lowering;
-  const OnnxAttr *slides = onnx_attr(l->node, "sliding_window_cache");
-  if ((slides && slides->ints[0]) || has_input(l, QUERY_LENGTHS) || !has_rank(l, QUERY, 3) ||
-      (has_input(l, KEY) && !has_rank(l, KEY, 3)) || shape_count_now(&input(l, TOTAL)->shape) != 1)
-    return false;
   Node *total = move_to_host(g, input(l, TOTAL));
-  if (!total) return false;
+  if (has_input(l, QUERY_LENGTHS) || !has_rank(l, QUERY, 3) ||
+      (has_input(l, KEY) && !has_rank(l, KEY, 3)) || !total || shape_count_now(&total->shape) != 1)
+    return false;
   Sym *const *dim = input(l, PAST_KEY)->shape.dim;
   group->entries = dim[0], group->lanes = dim[1], group->capacity = dim[2], group->width = dim[3];
+  if (slides(l->node)) group->capacity = sym_int(g, MAX_DIMENSION);  // it never fills up
   group->tokens = ir_dim(g, input(l, QUERY), 1);
   group->total = sym_apply(g, OP_CAST, total->dtype, I64, *host_elements(g, total), NULL, NULL);
   Node *positions = group->last_positions = input(l, LAST_POSITIONS);
@@ -49,12 +62,10 @@ static bool describe_dense(Tracer *t, CacheGroup *group) {
       !guard_equal(g, ir_size(g, positions), group->entries))
     return false;
   if (claim_host_value(t->plan, t->slots, positions)) return true;
-  // The sum of a growing mask is new work at each step, so on the device it gets its own segment.
-  Binding *computed = binding_of(t, l->node->inputs.items[LAST_POSITIONS]->id);
-  if (!computed || !computed->is_set || sym_is_constant(group->total) || !is_replayed(t, group))
-    return false;
-  computed->to_host = true;
-  arena_raise(g->arena, fail(STATUS_STOP, "the lengths are needed from the device"));
+  if (!l->node->inputs.items[LAST_POSITIONS]->is_constant && dtype_is_signed(positions->dtype) &&
+      is_replayed(t, group))
+    fetch_lengths(t);
+  return false;
 }
 
 static bool describe_paged(Tracer *t, CacheGroup *group) {
@@ -115,8 +126,8 @@ static bool needs_window(Tracer *t, int cache) {
   Lowering *l = &t->lowering;
   const PlanTensor *past = traced_input(t, input(l, PAST_KEY + cache));
   const Backend *backend = t->context->backend;
-  return (!backend->updates_host_memory || backend->options.kv_cache == KV_CACHE_MIRROR) && past &&
-         !input_tensor(t, past)->memory.on_device &&
+  return (!backend->updates_host_memory || backend->options.kv_cache == KV_CACHE_MIRROR) &&
+         !slides(l->node) && past && !input_tensor(t, past)->memory.on_device &&
          is_model_output(t, onnx_value(&l->node->outputs, PRESENT_KEY + cache));
 }
 
@@ -172,12 +183,16 @@ static int count_caches(Lowering *l) {
 void lower_with_caches(Tracer *t, const OnnxOp *op) {
   Lowering *l = &t->lowering;
   bool is_dense = is_operator(l->node, "GroupQueryAttention");
-  int count = 0, windows = 0;
-  if ((is_dense || is_operator(l->node, "PagedAttention")) && !t->regions && !l->restored_count &&
-      !t->plan->timed_node) {
-    l->claimed = true;
-    count = count_caches(l);
+  if ((!is_dense && !is_operator(l->node, "PagedAttention")) || t->regions || l->restored_count ||
+      t->plan->timed_node) {
+    op->lower(l);
+    return;
   }
+  l->claimed = true;
+  if (is_dense && shape_count_now(&input(l, TOTAL)->shape) == 1 &&
+      !move_to_host(t->g, input(l, TOTAL)))
+    fetch_lengths(t);
+  int count = count_caches(l), windows = 0;
   for (int i = 0; i < count; i++) windows += needs_window(t, i);
   CacheGroup found = {l->node, count ? input(l, PAST_KEY)->dtype : DTYPE_NONE}, *group = NULL;
   if (count && (windows == count || (is_dense && replays(t))) &&
