@@ -1,6 +1,7 @@
 """Caches in the caller's memory: which rows move, with and without `kv_cache=mirror`."""
 
 import ctypes
+import gc
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
@@ -204,6 +205,33 @@ def test_presents_in_other_buffers(sessions, random, mode):
 def test_the_rest_of_the_model_sees_whole_caches(random, more):
     proto = two_layers(*more)
     Conversation(harness.session(proto, kv_cache="mirror"), random, proto=proto).steps(4, 1, 1)
+
+
+def test_other_state_is_never_mirrored(random):
+    """genai zeroes and restores the recurrent states of a hybrid model."""
+    proto = two_layers(node("Add", "y state", "next"), node("Identity", "y", "z"))
+    proto.graph.input.append(tensor("state", F32, [1, 1, 64]))
+    proto.graph.output.append(tensor("next", F32))
+    talk = Conversation(harness.session(proto, kv_cache="mirror"), random)
+    state = np.zeros((1, 1, 64), F32)
+    for restored in (0, 5, 0, 7):
+        state[:] = restored
+        y = run_in_place(talk.ours, talk.feed(1) | {"state": state}, CACHES | {"next": "state"})
+        harness.assert_close(state, y + F32(restored))
+
+
+def test_idle_mirrors_make_room_under_a_limit(random):
+    ours = harness.session(two_layers(), kv_cache="mirror")
+    talks = [Conversation(ours, random, capacity=1024, batch=16).steps(2, 1)]
+    gc.collect()
+    limit = mlx_ep.memory_stats().active + (22 << 20)  # one mirror takes 8 MiB
+    ours = harness.session(two_layers(), kv_cache="mirror", memory_limit_bytes=limit)
+    talks += [Conversation(ours, random, capacity=1024, batch=16).steps(2) for _ in range(4)]
+    for talk in talks * 2:
+        talk.step()
+    with pytest.raises(Exception, match=r"GroupQueryAttention.*bytes are needed"):
+        Conversation(ours, random, capacity=1024, batch=64).step()
+    talks[-1].step()
 
 
 def test_bad_lengths_write_nothing(sessions, random):

@@ -29,7 +29,11 @@ static void drop_idle(Mirrors *mirrors, uint64_t least_leases) {
   }
 }
 
-void mirrors_deinit(Mirrors *mirrors) { drop_idle(mirrors, 0); }
+void mirrors_drop_idle(Mirrors *mirrors) {
+  pthread_mutex_lock(&mirrors->lock);
+  drop_idle(mirrors, 0);
+  pthread_mutex_unlock(&mirrors->lock);
+}
 
 // NULL if a new one is called for.
 static Mirror *choose(const Mirrors *mirrors, const void *site, uint64_t owner, bool starts_anew) {

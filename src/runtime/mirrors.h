@@ -35,4 +35,4 @@ MUST_USE Status mirror_lease(Mirrors *mirrors, const void *site, MirrorShape sha
                              bool starts_anew, Mirror **out_mirror);
 // The run has written to the buffers `written`. With `keeps`, the mirror holds their rows.
 void mirror_return(Mirrors *mirrors, Mirror *mirror, uint64_t written, bool keeps);
-void mirrors_deinit(Mirrors *mirrors);
+void mirrors_drop_idle(Mirrors *mirrors);  // all that are not leased

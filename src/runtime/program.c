@@ -82,7 +82,7 @@ void program_destroy(Program *program) {
     next = frame->next;
     frame_destroy(frame);
   }
-  mirrors_deinit(&program->mirrors);
+  mirrors_drop_idle(&program->mirrors);
   plan_cache_deinit(&program->cache);
   weights_deinit(&program->cache.context.weights, program->cache.context.backend);
   arena_deinit(&program->arena);
@@ -179,6 +179,7 @@ Status program_run(Program *program, const ProgramIo *io) {
   Status status = run_segments(program, frame, io);
   // A check that failed on the device came first, and may be what led to any later error.
   Status checked = frame->device.methods->finish(frame->device.frame);
+  if (status && status->code == STATUS_NO_MEMORY) mirrors_drop_idle(&program->mirrors);
   frame_clear(frame);
   return_frame(program, frame);
   span_end(timeline, "mlx.subgraph", start);
