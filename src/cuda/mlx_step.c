@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "cuda/disk_cache.h"
 #include "cuda/launch.h"
 #include "cuda/scheduler.h"
 #include "mlx/tape.h"
@@ -14,16 +13,13 @@ typedef struct {
   int args, results;
 } Stretch;
 
-// MLX runs what it finds in this folder, and its default is shared between users.
-static void choose_private_cache(void) {
-  char *folder = cache_folder("mlx-" MLX_PINNED_VERSION);
-  setenv("MLX_PTX_CACHE_DIR", folder ? folder : "/dev/null/none", 0);
-  free(folder);
-}
+// MLX runs whatever it finds in its disk cache, which by default all users share, and it neither
+// locks nor checks its entries. A folder that cannot be made turns that cache off.
+static void disable_disk_cache(void) { setenv("MLX_PTX_CACHE_DIR", "/dev/null/none", 0); }
 
 void add_mlx_step(Scheduler *s, const Region *region, Buffer *const *results) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, choose_private_cache);
+  pthread_once(&once, disable_disk_cache);
   Graph *g = s->g;
   Step *step = add_step(s, "mlx", region->results.items[0], launch_mlx_step);
   step->data = arena_copy(
