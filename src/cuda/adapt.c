@@ -1,6 +1,12 @@
 // Rewrites that suit the kernels here, and no other back end.
-#include "cuda/schedule.h"
+#include "cuda/native.h"
+#include "cuda/turn.h"
 #include "passes/rewrite.h"
+
+const char NATIVE_SORT[] = "sort", NATIVE_TURN[] = "turn";
+
+// From this many elements on, a pass that turns a tensor costs less than reading it across memory.
+enum { LEAST_TURNED = 1 << 19 };
 
 // scatter(x, i, u) -> scatter(x, i[order], u[order]), so that one thread combines all updates of an
 // element, in their order, and no atomics are needed.
@@ -8,26 +14,69 @@ static Node *sort_updates(Rewriter *r, Node *scatter) {
   if (scatter->attrs.scatter.combine == SCATTER_REPLACE || scatter->attrs.scatter.sorted)
     return NULL;
   Graph *g = r->g;
-  Node *order = ir_argsort(g, ir_cast(g, scatter->in[1], I32), 0), sorted = *scatter;
+  Node *indices = ir_cast(g, scatter->in[1], I32), sorted = *scatter;
+  Sym *group = scatter->attrs.scatter.group, *groups = sym_div(g, ir_size(g, indices), group);
+  Node *order = ir_argsort(g, ir_reshape(g, indices, SHAPE(groups, group)), 1);
+  Node *first = ir_mul(g, ir_iota_along(g, I64, groups, 0, 2), ir_sym(g, I64, group));
+  order = ir_cast(g, ir_flatten(g, ir_add(g, order, first), 0, 2), I32);
   sorted.attrs.scatter.sorted = true;
   return ir_rebuild(g, &sorted,
-                    (Node *[]){scatter->in[0], ir_gather(g, scatter->in[1], order, 0),
+                    (Node *[]){scatter->in[0], ir_gather(g, indices, order, 0),
                                ir_gather(g, scatter->in[2], order, 0)});
 }
 
-// argsort(float64 x) -> argsort(an int64 that sorts as x does), as MLX has no float64 here.
-static Node *sort_doubles_as_integers(Rewriter *r, Node *sort) {
+// argsort(x) -> sort(x)
+static Node *whole_sort(Rewriter *r, Node *argsort) {
+  return ir_node(r->g, &(Node){OP_NATIVE, I64, argsort->shape, 1, argsort->in,
+                               .attrs.native = {NATIVE_SORT, 0, {argsort->attrs.argsort.axis}}});
+}
+
+// sort(x)[:k] -> a sort of k places, and likewise from the end
+static Node *shorter_sort(Rewriter *r, Node *slice) {
+  Node *whole = slice->in[0];
+  if (whole->op != OP_NATIVE || whole->attrs.native.name != NATIVE_SORT || !used_once(r, whole))
+    return NULL;
+  int64_t axis = whole->attrs.native.settings[0];
+  Node shorter = *whole;
+  shorter.shape.dim[axis] = slice->shape.dim[axis];
+  const int64_t *steps = slice->attrs.slice.step;
+  bool from_end = steps[axis] == -1;
+  for (int i = 0; i < ir_rank(slice); i++)
+    if (steps[i] != (i == axis && from_end ? -1 : 1)) return NULL;
+  Sym *start = from_end ? sym_plus(r->g, whole->in[0]->shape.dim[axis], -1) : sym_int(r->g, 0);
+  if (!sym_same(slice->attrs.slice.start[axis], start) ||
+      !shape_same(&slice->shape, &shorter.shape))
+    return NULL;
+  shorter.attrs.native.settings[1] ^= from_end;
+  return ir_node(r->g, &shorter);
+}
+
+// f(transpose(x)) -> f(turn(x)), where f reads whole rows of the transpose: a softmax, a norm, or a
+// gather that may take much of it.
+static Node *store_turn(Rewriter *r, Node *node) {
   Graph *g = r->g;
-  Node *x = sort->in[0];
-  if (x->dtype != F64) return NULL;
-  Node *size = ir_bitcast(g, ir_unary(g, OP_ABS, x), I64);
-  Node *key = ir_select(g, ir_with(g, OP_LT, x, 0), ir_unary(g, OP_NEG, size), size);
-  key = ir_select(g, ir_is_nan(g, x), ir_int(g, I64, INT64_MAX), key);
-  return ir_argsort(g, key, sort->attrs.argsort.axis);
+  Node *rows = node->in[0], *transpose = rows->op == OP_RESHAPE ? rows->in[0] : rows;
+  int64_t least = sym_resolve(ir_size(g, rows))->lowest;
+  if (least < LEAST_TURNED || !is_plain_turn(g, transpose)) return NULL;
+  if (node->op == OP_GATHER && (node->attrs.gather.axis == ir_rank(rows) - 1 ||
+                                sym_resolve(ir_size(g, node))->highest < least / 4))
+    return NULL;
+  int64_t axis = transpose->attrs.transpose.perm[ir_rank(transpose) - 1];
+  if (transpose != ir_move_axis(g, transpose->in[0], axis, -1)) return NULL;
+  Node *turned = ir_node(g, &(Node){OP_NATIVE, rows->dtype, transpose->shape, 1, transpose->in,
+                                    .attrs.native = {NATIVE_TURN, 0, {axis}}});
+  Node **operands = arena_copy(g->arena, node->in, node->count * sizeof(Node *));
+  operands[0] = ir_reshape(g, turned, rows->shape);
+  return ir_rebuild(g, node, operands);
 }
 
 void adapt_to_kernels(Graph *g, Region *region) {
-  static const Rule rules[] = {
-      {OP_SCATTER, sort_updates}, {OP_ARGSORT, sort_doubles_as_integers}, {0}};
+  static const Rule rules[] = {{OP_SCATTER, sort_updates},
+                               {OP_ARGSORT, whole_sort},
+                               {OP_SLICE, shorter_sort},
+                               {OP_GATHER, store_turn},
+                               {OP_SOFTMAX, store_turn},
+                               {OP_NORM, store_turn},
+                               {0}};
   rewrite(g, region, rules, NULL);
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "cuda/launch.h"
+#include "cuda/turn.h"
 
 #define FAMILY(name) extern const KernelOp name##_kernels[];  // ends with a zeroed row
 #include "cuda/families.def"
@@ -140,6 +141,7 @@ Step *kernel_library_step(Kernel *k, const char *name, StepFunction *launch, con
 enum { MAP_THREADS = 256 };
 
 static void build_map(Kernel *k) {
+  if (build_turning_map(k)) return;
   Graph *g = k->g;
   Sym *size = ir_size(g, k->root);
   // A copy may go to an address that is aligned only to its own size, which the lanes divide.

@@ -87,6 +87,8 @@ Node *ir_argsort(Graph *g, Node *x, int64_t axis);
 // `combine` may also be SCATTER_REPLACE. The indices are known to be in range.
 #define SCATTER_REPLACE OP_SELECT
 Node *ir_scatter(Graph *g, Op combine, Node *x, Node *indices, Node *updates);
+// For indices that repeat only within each run of `group`, which some back ends gain from.
+Node *ir_scatter_groups(Graph *g, Op combine, Node *x, Node *indices, Node *updates, Sym *group);
 Node *ir_matmul(Graph *g, Node *a, Node *b);  // as numpy's, vectors included
 
 // ---- Regions and effects

@@ -47,6 +47,10 @@ Node *ir_argsort(Graph *g, Node *x, int64_t axis) {
 }
 
 Node *ir_scatter(Graph *g, Op combine, Node *x, Node *indices, Node *updates) {
+  return ir_scatter_groups(g, combine, x, indices, updates, ir_size(g, indices));
+}
+
+Node *ir_scatter_groups(Graph *g, Op combine, Node *x, Node *indices, Node *updates, Sym *group) {
   Shape rows = SHAPE(ir_dim(g, indices, 0));
   shape_extend(g, &rows, &x->shape, 1, ir_rank(x));
   if (ir_rank(indices) != 1 || updates->dtype != x->dtype || !ir_rank(x) ||
@@ -55,7 +59,7 @@ Node *ir_scatter(Graph *g, Op combine, Node *x, Node *indices, Node *updates) {
             shape_text(g, &x->shape));
   if (shape_is_empty(&rows)) return x;
   return ir_node(g, &(Node){OP_SCATTER, x->dtype, x->shape, 3, (Node *[]){x, indices, updates},
-                            .attrs.scatter = {combine}});
+                            .attrs.scatter = {combine, false, group}});
 }
 
 Node *ir_matmul(Graph *g, Node *a, Node *b) {

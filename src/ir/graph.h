@@ -13,6 +13,9 @@ typedef struct Node Node;
 #define MAX_DIMENSION INT32_MAX
 #define MAX_ELEMENTS ((int64_t)1 << 40)
 
+// The most samples in one bin of a region of an image.
+enum { MAX_BIN_SAMPLES = 1 << 24 };
+
 // Tensors up to this size are folded on the host while the graph is built.
 enum { MAX_FOLDED = 64 };
 
@@ -78,10 +81,15 @@ typedef union Attrs {
   } cumulate;
   struct {
     int64_t combine, sorted;
+    Sym *group;
   } scatter;
   struct {
     int64_t cell, reverse;
   } recurrence;
+  struct {
+    int64_t averages, half_pixel, ratio;
+    double scale;
+  } roi_align;
   struct {
     Region *body;
     Sym *trips;
@@ -199,9 +207,11 @@ struct Graph {
   Node *token;
   // Set by whoever traces. It makes the first token when one is needed, and turns an argument that
   // is at hand on the host into an OP_HOST (with `commit` false it only says whether it could).
+  // `keeps` says whether the back end runs a node as it is.
   struct GraphInputs {
     Node *(*token)(void *context);
     Node *(*to_host)(void *context, Node *arg, bool commit);
+    bool (*keeps)(void *context, Node *node);
     void *context;
   } inputs;
 };

@@ -181,10 +181,15 @@ Pool pool_over(Graph *g, const Node *x, const Window *window) {
 }
 
 Node *pool_reduce(Graph *g, Op combine, Node *x, const Pool *pool) {
+  enum { LARGE_WINDOW = 32 };
   Node *filler = ir_scalar(g, x->dtype, scalar_identity(combine, x->dtype));
-  // All axes at once, unless their taps would be more axes than a tensor has.
+  // All axes at once, unless the window is large, or its taps would be more axes than a tensor has.
+  Sym *window = sym_int(g, 1);
+  for (int i = 0; i < pool->axes; i++)
+    window = sym_min(g, sym_mul(g, window, pool->along[i].taps), sym_int(g, LARGE_WINDOW));
+  bool by_axis = sym_is(window, LARGE_WINDOW) && !(combine == OP_ADD && dtype_is_half(x->dtype));
   for (int end = pool->axes; end > 0;) {
-    int first = (int)max64(0, end - (MAX_RANK - ir_rank(x)));
+    int first = by_axis ? end - 1 : (int)max64(0, end - (MAX_RANK - ir_rank(x)));
     uint32_t taps = 0;
     for (int i = end - 1; i >= first; i--) {
       x = slide_window(g, x, i + 2, &pool->along[i], pool->outputs[i], filler);

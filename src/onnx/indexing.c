@@ -34,9 +34,14 @@ Node *true_positions(Lowering *l, Node *mask) {
   if (sym_is(size, 0)) return ir_iota(g, I64, size);
   Node *running = keep(l, ir_cumulate(g, OP_ADD, ir_cast(g, mask, I32), 0, false, false));
   Sym *count = read_sym(l, ir_slice(g, running, 0, sym_plus(g, size, -1), sym_int(g, 1), 1));
-  // Each true element goes to its place; all others go to a spare one at the end.
-  Node *places = ir_select(g, mask, ir_with(g, OP_SUB, running, 1), ir_sym(g, I32, count));
-  Node *room = ir_full(g, I32, SHAPE(sym_plus(g, count, 1)), 0);
+  // Each true element goes to its place. The others go to spare ones at the end, which are many, as
+  // a GPU's writes to one place wait for each other.
+  enum { SPARE_PLACES = 8192 };
+  Node *spare = ir_binary(g, OP_AND, ir_iota(g, I64, size), ir_int(g, I64, SPARE_PLACES - 1));
+  Node *places = ir_select(g, mask, ir_cast(g, ir_with(g, OP_SUB, running, 1), I64),
+                           ir_add(g, spare, ir_sym(g, I64, count)));
+  Sym *spares = sym_min(g, size, sym_int(g, SPARE_PLACES));
+  Node *room = ir_full(g, I32, SHAPE(sym_add(g, count, spares)), 0);
   Node *positions = ir_scatter(g, SCATTER_REPLACE, room, places, ir_iota(g, I32, size));
   return ir_cast(g, ir_slice(g, positions, 0, sym_int(g, 0), count, 1), I64);
 }

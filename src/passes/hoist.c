@@ -5,6 +5,8 @@
 // A hoisted value may outgrow the weights that it comes from by this factor: enough to widen half
 // precision, but not to expand quantized weights.
 enum { MAX_GROWTH = 2, FREE_BYTES = 16 << 10 };
+// More numbers than this count as a weight: a kernel finds one sooner in a table than among them.
+enum { FEW_NUMBERS = 16 };
 
 typedef struct {
   bool constant, wanted;
@@ -46,7 +48,8 @@ static Fact examine(const Hoister *h, const Node *node) {
       !mix_syms(node->shape.dim, ir_rank(node), &fact.key) || !mix_attributes(node, &fact.key))
     return (Fact){0};
   int64_t bytes = (int64_t)dtype_bytes(node->dtype, shape_count_now(&node->shape));
-  if (node->op == OP_CONST) fact.weight_bytes = bytes;
+  if (node->op == OP_CONST || (node->op == OP_HOST && shape_count_now(&node->shape) > FEW_NUMBERS))
+    fact.weight_bytes = bytes;
   for (int i = 0; i < node->count; i++) {
     // What is widened only to be summed may outgrow its weights, as it is not kept.
     bool is_summed_wide = node->op == OP_REDUCE && node->in[i]->op == OP_CAST;

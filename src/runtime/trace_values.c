@@ -120,10 +120,15 @@ static Node *first_token(void *context) {
   return slot_value(t, t->context->code.token_slot).items[0];
 }
 
+static bool backend_keeps(void *context, Node *node) {
+  const Tracer *t = context;
+  return t->context->backend->methods->keeps(t->context->backend, t->g, node);
+}
+
 void tracer_init(Tracer *t, Plan *plan, const PlanContext *context, const Slot *slots) {
   *t = (Tracer){
       .plan = plan, .g = &plan->graph, .context = context, .slots = slots, .at = plan->start};
-  plan->graph.inputs = (struct GraphInputs){first_token, arg_to_host, t};
+  plan->graph.inputs = (struct GraphInputs){first_token, arg_to_host, backend_keeps, t};
 }
 
 // ---- Outputs

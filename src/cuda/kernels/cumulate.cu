@@ -1,37 +1,61 @@
-// Running totals along the middle axis of [outer, LENGTH, INNER]: a thread for each line, or with
-// BY_BLOCK a block, which takes THREADS * OWN elements at a time.
-constexpr int OWN = 4;
+// Running totals along the middle axis of [outer, LENGTH, INNER]: a thread for each chunk of a
+// line, or with BY_BLOCK a block, which takes THREADS * OWN elements at a time. Without WRITES it
+// only leaves each chunk's total in TOTALS, as [CHUNKS, LINES].
+constexpr int OWN = BY_BLOCK ? 4 : 8;
 using Number = Wide<T>;
+using Run = Number[OWN / LANES][LANES];
 
-struct Line {
+struct Chunk {
   const Args &a;
-  Index outer, inner;
+  Index line, number, end;
   Number identity[1];
 
-  __forceinline__ Line(const Args &args, Index line)
-      : a(args), outer(line / INNER), inner(line % INNER) {
+  __forceinline__ Chunk(const Args &args, Index which)
+      : a(args),
+        line(which % LINES),
+        number(which / LINES),
+        end(min((number + 1) * CHUNK, LENGTH)) {
     read_identity(a, 0, identity);
   }
 
-  __forceinline__ Index place(Index i) const { return REVERSE ? opaque(LENGTH - 1 - i) : i; }
+  // The group of lanes that holds element `i` of the line.
+  __forceinline__ Index group_of(Index i) const {
+    const Index place = REVERSE ? opaque(LENGTH - 1 - i) : i;
+    return ((line / INNER * LENGTH + place) * INNER + line % INNER) / LANES;
+  }
 
-  __forceinline__ void read_run(Index first, Number (&run)[OWN][1]) const {
-    EACH (i, OWN) {
-      run[i][0] = identity[0];
-      if (first + i < LENGTH) read(a, outer, place(first + i), inner, run[i]);
+  __forceinline__ void read_run(Index first, Run &run) const {
+    EACH (i, OWN / LANES) {
+      EACH (lane, LANES) run[i][lane] = identity[0];
+      if (first + i * LANES < end) read(a, group_of(first + i * LANES), run[i]);
     }
   }
 
   // Returns the total after the run.
-  __forceinline__ Number write_run(Index first, const Number (&run)[OWN][1], Number total) const {
-    EACH (i, OWN) {
-      const Number before = total;
-      total = COMBINE(total, run[i][0]);
-      if (first + i < LENGTH)
-        write(a, outer, place(first + i), inner, {EXCLUSIVE ? before : total});
+  __forceinline__ Number write_run(Index first, const Run &run, Number total) const {
+    EACH (i, OWN / LANES) {
+      Number totals[LANES];
+      EACH (lane, LANES) {
+        const Number before = total;
+        total = COMBINE(total, run[i][lane]);
+        totals[lane] = EXCLUSIVE ? before : total;
+      }
+      if (WRITES && first + i * LANES < end) write(a, group_of(first + i * LANES), totals);
     }
     return total;
   }
+
+#ifdef TOTALS
+  __forceinline__ Number earlier_total(Index other) const {
+    return WRITES && other < number ? TOTALS[other * LINES + line] : identity[0];
+  }
+  __forceinline__ void leave(Number total) const {
+    if (!WRITES) TOTALS[number * LINES + line] = total;
+  }
+#else
+  __forceinline__ Number earlier_total(Index) const { return identity[0]; }
+  __forceinline__ void leave(Number) const {}
+#endif
 };
 
 // The total of the lanes up to this one.
@@ -44,34 +68,48 @@ __forceinline__ Number warp_totals(Number x) {
   return x;
 }
 
+// Adds each thread's `own` to `total`, and returns the total before this thread's.
+__forceinline__ Number add_block(Number own, Number &total, Number identity, int &side) {
+  __shared__ Number of_warps[2][32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  own = warp_totals(own);
+  if (lane == 31) of_warps[side][warp] = own;
+  __syncthreads();
+  const Number warps = warp_totals(lane < THREADS / 32 ? of_warps[side][lane] : identity);
+  const Number earlier_warps = __shfl_sync(~0u, warps, warp + 31),
+               earlier_lanes = __shfl_up_sync(~0u, own, 1);
+  Number before = warp ? COMBINE(total, earlier_warps) : total;
+  if (lane) before = COMBINE(before, earlier_lanes);
+  total = COMBINE(total, Number(__shfl_sync(~0u, warps, 31)));
+  side ^= 1;
+  return before;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) cumulate(const __grid_constant__ Args a) {
-  const Index which = BY_BLOCK ? blockIdx.x : Index(blockIdx.x) * THREADS + threadIdx.x;
-  const Line line(a, which);
-  Number total = line.identity[0], run[OWN][1];
+  const Chunk chunk(a, BY_BLOCK ? blockIdx.x : Index(blockIdx.x) * THREADS + threadIdx.x);
+  Number total = chunk.identity[0];
+  Run run;
   await_inputs();
+  if (chunk.number >= CHUNKS) return;
   if constexpr (!BY_BLOCK) {
-    for (Index first = 0; first < LENGTH && which < LINES; first += OWN) {
-      line.read_run(first, run);
-      total = line.write_run(first, run, total);
+#pragma unroll 8
+    for (Index other = 0; WRITES && other < chunk.number; other++)
+      total = COMBINE(total, chunk.earlier_total(other));
+    for (Index first = chunk.number * CHUNK; first < chunk.end; first += OWN) {
+      chunk.read_run(first, run);
+      total = chunk.write_run(first, run, total);
     }
   } else {
-    __shared__ Number of_warps[2][32];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    for (Index start = 0, side = 0; start < LENGTH; start += THREADS * OWN, side ^= 1) {
-      line.read_run(start + threadIdx.x * OWN, run);
+    int side = 0;
+    if (WRITES && chunk.number)
+      add_block(chunk.earlier_total(threadIdx.x), total, chunk.identity[0], side);
+    for (Index start = chunk.number * CHUNK; start < chunk.end; start += THREADS * OWN) {
+      chunk.read_run(start + threadIdx.x * OWN, run);
       Number own = run[0][0];
-      EACH (i, OWN - 1) own = COMBINE(own, run[i + 1][0]);
-      own = warp_totals(own);
-      if (lane == 31) of_warps[side][warp] = own;
-      __syncthreads();
-      const Number warps =
-          warp_totals(lane < THREADS / 32 ? of_warps[side][lane] : line.identity[0]);
-      const Number earlier_warps = __shfl_sync(~0u, warps, warp + 31),
-                   earlier_lanes = __shfl_up_sync(~0u, own, 1);
-      Number before = warp ? COMBINE(total, earlier_warps) : total;
-      if (lane) before = COMBINE(before, earlier_lanes);
-      line.write_run(start + threadIdx.x * OWN, run, before);
-      total = COMBINE(total, Number(__shfl_sync(~0u, warps, 31)));
+      EACH (i, OWN - 1) own = COMBINE(own, run[(i + 1) / LANES][(i + 1) % LANES]);
+      chunk.write_run(start + threadIdx.x * OWN, run,
+                      add_block(own, total, chunk.identity[0], side));
     }
   }
+  if (!BY_BLOCK || !threadIdx.x) chunk.leave(total);
 }

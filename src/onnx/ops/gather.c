@@ -103,17 +103,26 @@ static Op scatter_reduction(Lowering *l) {
                               (const char *[]){"none", "add", "mul", "max", "min", NULL})];
 }
 
-// `rows` has any shape, and `updates` that shape followed by the shape of a row of `x`.
-static Node *scatter_rows(Graph *g, Op combine, Node *x, Node *rows, Node *updates) {
+enum { ANY_AXIS = -1 };
+
+// `rows` has any shape, and `updates` that shape followed by the shape of a row of `x`. Rows repeat
+// only along `axis`.
+static Node *scatter_rows(Graph *g, Op combine, Node *x, Node *rows, Node *updates, int axis) {
   Shape shape = rows->shape;
   shape_extend(g, &shape, &x->shape, 1, ir_rank(x));
   if (!shape_guard_equal(g, &shape, &updates->shape))
     ir_fail(g, "updates have shape %s in place of %s", shape_text(g, &updates->shape),
             shape_text(g, &shape));
+  Sym *group = ir_size(g, rows);
+  if (axis != ANY_AXIS && combine != SCATTER_REPLACE) {
+    group = ir_dim(g, rows, axis);
+    updates = ir_move_axis(g, updates, axis, ir_rank(rows) - 1);
+    rows = ir_move_axis(g, rows, axis, -1);
+  }
   updates = ir_flatten(g, updates, 0, ir_rank(rows));
   rows = ir_flatten(g, rows, 0, ir_rank(rows));
   if (x->dtype != BOOL || combine == SCATTER_REPLACE)
-    return ir_scatter(g, combine, x, rows, updates);
+    return ir_scatter_groups(g, combine, x, rows, updates, group);
   combine = combine == OP_ADD || combine == OP_MAX ? OP_MAX : OP_MIN;
   return ir_cast(g, ir_scatter(g, combine, ir_cast(g, x, I32), rows, ir_cast(g, updates, I32)),
                  BOOL);
@@ -125,8 +134,9 @@ static void lower_scatter_elements(Lowering *l) {
   claim(l);
   Graph *g = l->g;
   Node *x = input(l, 0), *indices = ir_check_index(g, input(l, 1), ir_dim(g, x, axis));
-  Node *rows = positions_along(g, &x->shape, indices, ir_axis(g, axis, ir_rank(x)));
-  Node *flat = scatter_rows(g, combine, ir_flatten(g, x, 0, ir_rank(x)), rows, input(l, 2));
+  int at = ir_axis(g, axis, ir_rank(x));
+  Node *rows = positions_along(g, &x->shape, indices, at);
+  Node *flat = scatter_rows(g, combine, ir_flatten(g, x, 0, ir_rank(x)), rows, input(l, 2), at);
   output(l, 0, ir_reshape(g, flat, x->shape));
 }
 
@@ -135,7 +145,8 @@ static void lower_scatter_nd(Lowering *l) {
   claim(l);
   Graph *g = l->g;
   Node *x = input(l, 0), *rows = tuple_rows(g, &x, input(l, 1), 0);
-  output(l, 0, ir_reshape(g, scatter_rows(g, combine, x, rows, input(l, 2)), input(l, 0)->shape));
+  x = scatter_rows(g, combine, x, rows, input(l, 2), ANY_AXIS);
+  output(l, 0, ir_reshape(g, x, input(l, 0)->shape));
 }
 
 // Where each of `count` steps lands in a cache of `room`, as [batch, 1.., count] of `rank` axes.
@@ -173,7 +184,7 @@ static void lower_tensor_scatter(Lowering *l) {
   written.dim[at] = count;
   Node *places = ir_broadcast(g, write_places(l, circular, count, room, at + 1), written);
   Node *flat = scatter_rows(g, SCATTER_REPLACE, ir_flatten(g, cache, 0, at + 1),
-                            positions_along(g, &all, places, at), update);
+                            positions_along(g, &all, places, at), update, at);
   output(l, 0, ir_reshape(g, flat, cache->shape));
 }
 

@@ -7,34 +7,44 @@ static Sym *index_stride(Graph *g, const Node *x, int axis, bool column_major) {
                       : shape_product(g, &x->shape, axis + 3, ir_rank(x));
 }
 
-// Where each window's first maximum lies in `x`. Each axis, from the last, picks the first tap that
-// holds the maximum of the axes so far, and with it the index that goes with that tap.
+// The number of the first tap of each window that holds its maximum.
+static Node *maximum_taps(Graph *g, Node *x, const Pool *pool) {
+  int rank = ir_rank(x);
+  Node *lowest = ir_scalar(g, x->dtype, scalar_lowest(x->dtype));
+  x = ir_unsqueeze(g, x, rank);
+  for (int i = 0; i < pool->axes; i++) {
+    x = slide_window(g, x, i + 2, &pool->along[i], pool->outputs[i], lowest);
+    x = ir_flatten(g, ir_move_axis(g, x, i + 3, -1), rank, rank + 2);
+  }
+  return ir_squeeze(g, ir_argmax(g, x, rank, false), axis_bit(rank));
+}
+
+// Where each window's first maximum lies in `x`; -1 for a window that is all padding.
 static Node *maximum_indices(Graph *g, Node *x, const Pool *pool, bool column_major) {
   int rank = ir_rank(x);
-  Node *plane = ir_iota(g, I64, shape_product(g, &x->shape, 0, 2));
   Shape planes = x->shape;
   for (int i = 2; i < rank; i++) planes.dim[i] = sym_int(g, 1);
-  Node *index =
-      ir_mul(g, ir_reshape(g, plane, planes), ir_sym(g, I64, shape_product(g, &x->shape, 2, rank)));
-  for (int i = 0; i < pool->axes; i++)
-    index = ir_add(g, index,
-                   ir_mul(g, ir_iota_along(g, I64, ir_dim(g, x, i + 2), i + 2, rank),
-                          ir_sym(g, I64, index_stride(g, x, i, column_major))));
-  Node *lowest = ir_scalar(g, x->dtype, scalar_lowest(x->dtype)), *none = ir_int(g, I64, INT64_MAX);
+  Node *plane = ir_reshape(g, ir_iota(g, I64, shape_product(g, &x->shape, 0, 2)), planes);
+  Node *index = ir_mul(g, plane, ir_sym(g, I64, shape_product(g, &x->shape, 2, rank)));
+  Node *taps = maximum_taps(g, x, pool), *inside = ir_int(g, BOOL, 1);
   for (int i = pool->axes - 1; i >= 0; i--) {
-    Node *values = slide_window(g, x, i + 2, &pool->along[i], pool->outputs[i], lowest);
-    Node *places = slide_window(g, index, i + 2, &pool->along[i], pool->outputs[i], none);
-    uint32_t taps = axis_bit(i + 3);
-    Node *best = ir_reduce(g, OP_MAX, values, taps);
-    Node *hit = ir_binary(g, OP_OR, ir_binary(g, OP_EQ, values, best), ir_is_nan(g, values));
-    Node *tap = ir_iota_along(g, I64, pool->along[i].taps, i + 3, rank + 1);
-    hit = ir_binary(g, OP_AND, hit, ir_binary(g, OP_LT, places, none));
-    Node *first = ir_reduce(g, OP_MIN, ir_select(g, hit, tap, none), taps);
-    places = ir_select(g, ir_binary(g, OP_EQ, tap, first), places, none);
-    index = ir_squeeze(g, ir_reduce(g, OP_MIN, places, taps), taps);
-    x = ir_squeeze(g, best, taps);
+    const WindowAxis *along = &pool->along[i];
+    Node *count = ir_sym(g, I64, along->taps), *dilation = ir_int(g, I64, along->dilation);
+    Node *tap = i ? ir_binary(g, OP_REM, taps, count) : taps;
+    Node *start = ir_iota_along(g, I64, pool->outputs[i], i + 2, rank);
+    start =
+        ir_sub(g, ir_with(g, OP_MUL, start, (double)along->stride), ir_sym(g, I64, along->before));
+    // Padding wins only where all else is the lowest value too. The first tap inside then stands
+    // in.
+    Node *first_inside = ir_div(g, ir_sub(g, ir_with(g, OP_SUB, dilation, 1), start), dilation);
+    tap = ir_binary(g, OP_MAX, tap, first_inside);
+    Node *place = ir_add(g, start, ir_mul(g, tap, dilation));
+    inside = ir_binary(g, OP_AND, inside, ir_binary(g, OP_LT, tap, count));
+    inside = ir_binary(g, OP_AND, inside, ir_binary(g, OP_LT, place, ir_sym(g, I64, along->size)));
+    index = ir_add(g, index, ir_mul(g, place, ir_sym(g, I64, index_stride(g, x, i, column_major))));
+    taps = ir_div(g, taps, count);
   }
-  return ir_select(g, ir_binary(g, OP_LT, index, none), index, ir_int(g, I64, -1));
+  return ir_select(g, inside, index, ir_int(g, I64, -1));
 }
 
 static void lower_max_pool(Lowering *l) {

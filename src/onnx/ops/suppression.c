@@ -3,22 +3,29 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/parallel.h"
 #include "onnx/indexing.h"
 #include "onnx/registry.h"
 
 enum { BOXES, SCORES, MOST_BOXES, OVERLAP_LIMIT, SCORE_LIMIT, OPERANDS };
+// Starting a thread costs about as much as looking at this many scores.
+enum { LEAST_SHARE = 1 << 16, MOST_SHARES = 8 };
 
 typedef struct {
   bool centered, has_score_limit;
 } Settings;
 
 typedef struct {
-  float low[2], high[2], area, score;
-  int64_t index;
+  float score;
+  int32_t index;
+} Candidate;
+
+typedef struct {
+  float low[2], high[2], area;
 } Box;
 
-static Box read_box(const float *numbers, bool centered, float score, int64_t index) {
-  Box box = {.score = score, .index = index};
+static Box read_box(const float *numbers, bool centered) {
+  Box box;
   for (int i = 0; i < 2; i++) {
     box.low[i] = centered ? numbers[i] - numbers[i + 2] / 2 : fminf(numbers[i], numbers[i + 2]);
     box.high[i] = centered ? numbers[i] + numbers[i + 2] / 2 : fmaxf(numbers[i], numbers[i + 2]);
@@ -39,34 +46,66 @@ static bool overlaps(const Box *a, const Box *b, float limit) {
 }
 
 // Falling scores with NaN last, then rising indices.
-static int compare_boxes(const void *left, const void *right) {
-  const Box *a = left, *b = right;
-  if (!isnan(a->score) != !isnan(b->score)) return isnan(a->score) ? 1 : -1;
-  if (islessgreater(a->score, b->score)) return a->score < b->score ? 1 : -1;
-  return a->index < b->index ? -1 : 1;
+static bool comes_before(const Candidate *a, const Candidate *b) {
+  if (!isnan(a->score) != !isnan(b->score)) return !isnan(a->score);
+  return islessgreater(a->score, b->score) ? a->score > b->score : a->index < b->index;
+}
+
+// Candidates wait in a heap, as most are never reached.
+static void sift_down(Candidate *heap, int64_t count, int64_t at) {
+  Candidate sinking = heap[at];
+  for (int64_t child; (child = 2 * at + 1) < count; at = child) {
+    child += child + 1 < count && comes_before(&heap[child + 1], &heap[child]);
+    if (!comes_before(&heap[child], &sinking)) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = sinking;
 }
 
 static float number(const HostTensor *scalar) { return *(const float *)scalar->data; }
 
-// Leaves the chosen boxes of one image and class at the start of `boxes`, and gives their count.
-static int64_t choose(const Settings *settings, const HostTensor *inputs, int64_t image,
-                      int64_t class, Box *boxes) {
-  int64_t total = inputs[SCORES].dims[2], most = *(const int64_t *)inputs[MOST_BOXES].data;
-  const float *corners = (const float *)inputs[BOXES].data + image * total * 4;
-  const float *scores =
-      (const float *)inputs[SCORES].data + (image * inputs[SCORES].dims[1] + class) * total;
-  int64_t count = 0, chosen = 0;
-  for (int64_t i = 0; i < total; i++)
-    if (!settings->has_score_limit || scores[i] > number(&inputs[SCORE_LIMIT]))
-      boxes[count++] = read_box(corners + 4 * i, settings->centered, scores[i], i);
-  qsort(boxes, count, sizeof *boxes, compare_boxes);
-  for (int64_t i = 0; i < count && chosen < most; i++) {
-    int64_t rival = 0;
-    while (rival < chosen && !overlaps(&boxes[rival], &boxes[i], number(&inputs[OVERLAP_LIMIT])))
-      rival++;
-    if (rival == chosen) boxes[chosen++] = boxes[i];
+typedef struct {
+  const Settings *settings;
+  const HostTensor *inputs;
+  int64_t pairs, most;  // of an image and a class; boxes for each
+  int shares;
+  int64_t (*rows)[3], *counts;  // each pair has room for `most` rows
+} Work;
+
+static void choose(const Work *work, int64_t pair, Candidate *heap, Box *chosen) {
+  const HostTensor *inputs = work->inputs;
+  int64_t classes = inputs[SCORES].dims[1], total = inputs[SCORES].dims[2], count = 0, found = 0;
+  const float *corners = (const float *)inputs[BOXES].data + pair / classes * total * 4;
+  const float *scores = (const float *)inputs[SCORES].data + pair * total;
+  float least = number(&inputs[SCORE_LIMIT]), limit = number(&inputs[OVERLAP_LIMIT]);
+  for (int32_t i = 0; i < total; i++) {
+    heap[count] = (Candidate){scores[i], i};
+    count += !work->settings->has_score_limit || scores[i] > least;
   }
-  return chosen;
+  for (int64_t i = count / 2; i--;) sift_down(heap, count, i);
+  while (count && found < work->most) {
+    int64_t index = heap[0].index, rival = 0;
+    heap[0] = heap[--count];
+    sift_down(heap, count, 0);
+    chosen[found] = read_box(corners + 4 * index, work->settings->centered);
+    while (rival < found && !overlaps(&chosen[rival], &chosen[found], limit)) rival++;
+    if (rival == found)
+      memcpy(work->rows[pair * work->most + found++],
+             (int64_t[]){pair / classes, pair % classes, index}, sizeof *work->rows);
+  }
+  work->counts[pair] = found;
+}
+
+static Status choose_share(void *context, int share) {
+  const Work *work = context;
+  Candidate *heap = calloc(work->inputs[SCORES].dims[2], sizeof *heap);
+  Box *chosen = calloc(work->most, sizeof *chosen);
+  Status status = heap && chosen ? OK : out_of_memory();
+  for (int64_t pair = share; heap && chosen && pair < work->pairs; pair += work->shares)
+    choose(work, pair, heap, chosen);
+  free(heap);
+  free(chosen);
+  return status;
 }
 
 static Status suppress(const void *settings, const HostTensor *inputs, HostTensor *triples) {
@@ -74,21 +113,21 @@ static Status suppress(const void *settings, const HostTensor *inputs, HostTenso
   if (!(limit >= 0 && limit <= 1))
     return fail(STATUS_INVALID, "iou_threshold is %g, which is outside 0 to 1", limit);
   const int64_t *dims = inputs[SCORES].dims;
-  int64_t most = min64(max64(*(const int64_t *)inputs[MOST_BOXES].data, 0), dims[2]);
+  Work work = {settings, inputs, dims[0] * dims[1],
+               min64(max64(*(const int64_t *)inputs[MOST_BOXES].data, 0), dims[2])};
   // Room for the most that there can be; pages that stay unused are never touched.
-  TRY(host_tensor_create(I64, 2, (int64_t[]){dims[0] * dims[1] * most, 3}, triples));
-  Box *boxes = calloc(dims[2] + 1, sizeof *boxes);
-  if (!boxes) return out_of_memory();
-  int64_t(*rows)[3] = triples->data, count = 0;
-  for (int64_t pair = 0; most && pair < dims[0] * dims[1]; pair++) {
-    int64_t image = pair / dims[1], class = pair % dims[1];
-    int64_t chosen = choose(settings, inputs, image, class, boxes);
-    for (int64_t i = 0; i < chosen; i++)
-      memcpy(rows[count++], (int64_t[]){image, class, boxes[i].index}, sizeof *rows);
-  }
-  triples->dims[0] = count;
-  free(boxes);
-  return OK;
+  TRY(host_tensor_create(I64, 2, (int64_t[]){work.pairs * work.most, 3}, triples));
+  if (!triples->dims[0]) return OK;
+  work.shares = (int)min64(min64(work.pairs, MOST_SHARES), work.pairs * dims[2] / LEAST_SHARE + 1);
+  work.rows = triples->data;
+  if (!(work.counts = calloc(work.pairs, sizeof *work.counts))) return out_of_memory();
+  Status status = parallel_for(work.shares, choose_share, &work);
+  triples->dims[0] = 0;
+  for (int64_t pair = 0; pair < work.pairs; triples->dims[0] += work.counts[pair++])
+    memmove(work.rows + triples->dims[0], work.rows + pair * work.most,
+            work.counts[pair] * sizeof *work.rows);
+  free(work.counts);
+  return status;
 }
 
 static void lower_non_max_suppression(Lowering *l) {

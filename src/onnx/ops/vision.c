@@ -71,7 +71,7 @@ static void lower_affine_grid(Lowering *l) {
 // depends on the region. Tensors here broadcast to [samples, regions, bins down, bins across,
 // channels].
 
-enum { REGION_RANK = 5, MAX_BIN_SAMPLES = 1 << 24 };
+enum { REGION_RANK = 5 };
 // Few samples are taken at once. More are taken in turns of about so many elements.
 enum { FEW_SAMPLES = 16, ELEMENTS_AT_ONCE = 1 << 22 };
 
@@ -103,12 +103,16 @@ static void take_turn(Graph *g, void *context, Node *index, Node **values) {
   values[0] = ir_binary(g, bins->combine, values[0], more);
 }
 
+static Node *count_samples(Graph *g, Bins *bins) {
+  for (int i = 0; i < 2; i++)
+    bins->count[i] = ir_with(g, OP_MIN, ir_with(g, OP_MAX, bins->count[i], 0), MAX_BIN_SAMPLES + 1);
+  return ir_mul(g, bins->count[0], bins->count[1]);
+}
+
 // The sum or the maximum of each bin; 0 for one without samples.
 static Node *combine_bins(Lowering *l, Bins *bins) {
   Graph *g = l->g;
-  for (int i = 0; i < 2; i++)
-    bins->count[i] = ir_with(g, OP_MIN, ir_with(g, OP_MAX, bins->count[i], 0), MAX_BIN_SAMPLES + 1);
-  Node *samples = ir_mul(g, bins->count[0], bins->count[1]);
+  Node *samples = count_samples(g, bins);
   Sym *one = sym_int(g, 1);
   Sym *most =
       sym_max(g, read_sym(l, ir_reduce(g, OP_MAX, samples, axes_from(0, ir_rank(samples)))), one);
@@ -179,6 +183,26 @@ static void require_bins(Lowering *l, const int64_t *bins) {
     decline(l, "a region has %" PRId64 " by %" PRId64 " bins", bins[0], bins[1]);
 }
 
+// RoiAlign as one node, or NULL if the back end has no kernel for it.
+static Node *align_at_once(Lowering *l, Bins bins, Attrs attrs, const int64_t *pooled) {
+  Graph *g = l->g;
+  Node *x = input(l, 0), *regions = input(l, 1);
+  if (shape_is_empty(&x->shape) || shape_is_empty(&regions->shape) ||
+      attrs.roi_align.ratio > (int64_t)sqrt(MAX_BIN_SAMPLES))
+    return NULL;
+  Node *samples = count_samples(g, &bins);
+  samples = ir_check(g, samples, ir_with(g, OP_LE, samples, MAX_BIN_SAMPLES), -1,
+                     "a bin of a region is past the limit of 16777216 samples", NULL);
+  Node *images =
+      ir_select(g, ir_with(g, OP_LT, samples, 0), ir_int(g, bins.image->dtype, 0), bins.image);
+  Shape shape =
+      SHAPE(ir_dim(g, regions, 0), sym_int(g, pooled[0]), sym_int(g, pooled[1]), ir_dim(g, x, 1));
+  Node *operands[] = {ir_move_axis(g, x, 1, -1), regions,
+                      ir_cast(g, ir_flatten(g, images, 0, REGION_RANK), I64)};
+  Node *y = ir_node(g, &(Node){OP_ROI_ALIGN, x->dtype, shape, 3, operands, .attrs = attrs});
+  return g->inputs.keeps(g->inputs.context, y) ? ir_move_axis(g, y, -1, 1) : NULL;
+}
+
 // In mode "max", ONNX takes the largest of a sample's four weighted pixels, not their sum.
 static void lower_roi_align(Lowering *l) {
   static const char *const modes[] = {"avg", "max", NULL};
@@ -206,7 +230,13 @@ static void lower_roi_align(Lowering *l) {
     bins.count[i] =
         ratio > 0 ? ir_int(g, I64, ratio) : whole_number(g, ir_unary(g, OP_CEIL, bins.extent[i]));
   }
-  Node *y = combine_bins(l, &bins);
+  Attrs attrs = {.roi_align = {averages, half_pixel, max64(ratio, 0), scale}};
+  Node *y = align_at_once(l, bins, attrs, pooled);
+  if (y) {
+    output(l, 0, y);
+    return;
+  }
+  y = combine_bins(l, &bins);
   Node *samples = ir_with(g, OP_MAX, ir_mul(g, bins.count[0], bins.count[1]), 1);
   output_bins(l, averages ? ir_div(g, y, ir_cast(g, samples, y->dtype)) : y);
 }
