@@ -59,7 +59,7 @@ static void take_stripe(void *context, size_t task) {
       .queries = queries,
       .query_head_stride = d->query.layout.strides[HEAD],
       .scale = (float)d->settings.scale,
-      .epsilon = (float)UNIT_EPSILON,
+      .epsilon = (float)d->settings.epsilon,
       .normalizes = d->settings.normalizes,
       .by_channel = d->decay.layout.dims[SIZE] > 1,
       .value_major = d->settings.value_major,

@@ -55,7 +55,7 @@ void ir_gated_delta(Graph *g, GatedDelta d, Node *out_results[DELTA_RESULTS]) {
   if (!shape_is_empty(&d.value->shape) && !shape_is_empty(&d.key->shape))
     node = ir_node(g, &(Node){OP_GATED_DELTA, DTYPE_NONE, SCALAR_SHAPE, count, operands,
                               .attrs.gated_delta = {d.scale, d.beta != NULL, d.normalizes,
-                                                    d.value_major, d.captured}});
+                                                    d.value_major, d.captured, d.epsilon}});
   for (int i = 0; i < DELTA_RESULTS; i++) {
     Shape shape = gated_delta_shape(g, &d, (DeltaResult)i);
     DType dtype = i == DELTA_OUTPUT ? d.value->dtype : F32;
@@ -78,13 +78,14 @@ GatedDelta gated_delta_of_node(const Node *node) {
                       node->attrs.gated_delta.scale,
                       node->attrs.gated_delta.normalizes,
                       node->attrs.gated_delta.value_major,
-                      node->attrs.gated_delta.captured};
+                      node->attrs.gated_delta.captured,
+                      node->attrs.gated_delta.epsilon};
 }
 
-Node *ir_unit_length(Graph *g, Node *x) {
+Node *ir_unit_length(Graph *g, Node *x, double epsilon) {
   x = ir_cast(g, x, F32);
   Node *squares = ir_reduce(g, OP_ADD, ir_mul(g, x, x), axis_bit(ir_rank(x) - 1));
-  return ir_div(g, x, ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, squares, UNIT_EPSILON)));
+  return ir_div(g, x, ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, squares, epsilon)));
 }
 
 // Below, tensors are [chunks, batch, heads, queries of a head or 1, tokens, size], or one chunk.
@@ -260,7 +261,8 @@ static Node **decompose_all(Graph *g, GatedDelta d) {
   bool is_step = !d.bounds && guard_is(g, length, 1),
        by_channel = !sym_is(ir_dim(g, d.decay, 3), 1);
   Sym *chunk = sym_int(g, is_step ? 1 : by_channel ? CHUNK_WITH_CHANNEL_DECAY : CHUNK);
-  if (d.normalizes) d.query = ir_unit_length(g, d.query), d.key = ir_unit_length(g, d.key);
+  if (d.normalizes)
+    d.query = ir_unit_length(g, d.query, d.epsilon), d.key = ir_unit_length(g, d.key, d.epsilon);
   Padding padding = d.bounds ? pad_sequences(g, &d, chunk) : (Padding){0};
   Sym *padded = ir_dim(g, d.value, 1);
   Chunks chunks = {{.query = in_chunks(g, d.query, heads, chunk),

@@ -9,7 +9,6 @@
 #include "ir/fused.h"
 
 enum { DELTA_STATE_OPERAND = 3, MOST_CAPTURED = 8 };
-#define UNIT_EPSILON 1e-12
 
 // The operands of OP_GATED_DELTA, in order. Of two numbers of heads the smaller divides the larger,
 // and neighbours share a head. The first three are of any float type, and the next three float32.
@@ -24,9 +23,10 @@ typedef struct GatedDelta {
   // where each starts. It rises from 0 to the length, whatever the user gave; some may be empty.
   Node *bounds;
   double scale;
-  bool normalizes;   // each query and key is first divided by sqrt(its squares + UNIT_EPSILON)
+  bool normalizes;   // each query and key is first divided by sqrt(its squares + epsilon)
   bool value_major;  // the last two axes of the state, also as a result, are the other way round
   int64_t captured;  // up to MOST_CAPTURED
+  double epsilon;
 } GatedDelta;
 
 typedef enum {
@@ -44,5 +44,5 @@ typedef enum {
 void ir_gated_delta(Graph *g, GatedDelta delta, Node *out_results[DELTA_RESULTS]);
 GatedDelta gated_delta_of_node(const Node *node);
 Shape gated_delta_shape(Graph *g, const GatedDelta *delta, DeltaResult result);
-Node *ir_unit_length(Graph *g, Node *x);  // what `normalizes` does, in float32
+Node *ir_unit_length(Graph *g, Node *x, double epsilon);  // what `normalizes` does, in float32
 Node *decompose_gated_delta(Graph *g, Node *pick);

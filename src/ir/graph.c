@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "ir/cached_attention.h"
+#include "ir/causal_conv.h"
 #include "ir/experts.h"
 #include "ir/fold.h"
 #include "ir/fused.h"

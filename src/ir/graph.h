@@ -136,7 +136,11 @@ typedef union Attrs {
   struct {
     double scale;
     int64_t has_beta, normalizes, value_major, captured;
+    double epsilon;
   } gated_delta;
+  struct {
+    int64_t dilation, activates;
+  } causal_conv;
   struct {
     int64_t exponential;
   } selective_scan;

@@ -42,7 +42,7 @@ static Node *delta_result(Metal *metal, Graph *g, const GatedDelta *d, const cha
   Sym *sizes[] = {dim[1], sequences, dim[2], ir_dim(g, d->query, 2), ir_dim(g, d->key, 2), dim[3]};
   Node *table = metal_sizes(g, sizes, COUNT_OF(sizes));
   Node *in[] = {table,
-                metal_numbers(g, d->scale, UNIT_EPSILON),
+                metal_numbers(g, d->scale, d->epsilon),
                 d->query,
                 d->key,
                 d->value,

@@ -7,12 +7,19 @@ int64_t kept_tokens(Lowering *l, const char *attribute) {
   return count;
 }
 
-Node *captured_slots(Lowering *l, int index, Node *counts, int64_t capacity) {
-  Graph *g = l->g;
-  Node *wanted = capacity ? input(l, index) : counts;
+Node *captured_slots(Graph *g, Node *wanted, Node *counts, int64_t capacity) {
   if (!shape_guard_equal(g, &wanted->shape, &counts->shape))
     ir_fail(g, "capture_count has shape %s in place of %s", shape_text(g, &wanted->shape),
             shape_text(g, &counts->shape));
-  Node *taken = ir_binary(g, OP_MIN, ir_cast(g, wanted, I64), counts);
+  wanted = check_count(g, ir_cast(g, wanted, I64), sym_int(g, capacity),
+                       "capture_count is not from 0 to state_update_capacity");
+  Node *taken = ir_binary(g, OP_MIN, wanted, counts);
   return ir_binary(g, OP_LT, ir_iota(g, I64, sym_int(g, capacity)), ir_unsqueeze(g, taken, 1));
+}
+
+Node *captured_rows(Graph *g, Node *x, const Ragged *ragged, Node *slots) {
+  Sym *tokens = ir_dim(g, x, 0), *one = sym_int(g, 1);
+  Node *rows = ir_add(g, ir_unsqueeze(g, ragged->starts, 1), ir_iota(g, I64, ir_dim(g, slots, 1)));
+  rows = ir_select(g, slots, rows, ir_sym(g, I64, tokens));
+  return ir_gather(g, ir_pad(g, x, 0, sym_int(g, 0), one, NULL), rows, 0);
 }

@@ -7,5 +7,7 @@
 enum { MOST_KEPT_TOKENS = 8 };
 
 int64_t kept_tokens(Lowering *l, const char *attribute);  // declines one that is out of range
-// [sequences, capacity]: whether a slot is below both `counts` and capture_count, at input `index`.
-Node *captured_slots(Lowering *l, int index, Node *counts, int64_t capacity);
+// [sequences, capacity]: whether a slot is below both `counts` and `wanted`, the capture_count.
+Node *captured_slots(Graph *g, Node *wanted, Node *counts, int64_t capacity);
+// [sequences, capacity, ..]: the rows of `x` in the `slots` that are captured, and zeros elsewhere.
+Node *captured_rows(Graph *g, Node *x, const Ragged *ragged, Node *slots);

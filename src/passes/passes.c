@@ -2,6 +2,7 @@
 #include "passes/passes.h"
 
 #include "passes/fuse_packed.h"
+#include "passes/fuse_unit_length.h"
 #include "passes/rewrite.h"
 
 static bool has_convolution(Graph *g, const Region *region) {
@@ -20,8 +21,8 @@ static void arrange_convolutions(Graph *g, Region *region) {
 
 void pass_fuse(Graph *g, Region *region) {
   static void (*const fusions[])(Graph *, Region *) = {
-      fuse_scans,           fuse_packed,  fuse_norms, fuse_attention,
-      arrange_convolutions, fuse_linears, fuse_swiglu};
+      fuse_scans,     fuse_packed,          fuse_unit_lengths, fuse_norms,
+      fuse_attention, arrange_convolutions, fuse_linears,      fuse_swiglu};
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);
     region_verify(g, region);

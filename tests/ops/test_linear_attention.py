@@ -197,7 +197,7 @@ def test_ragged_convolution(random):
             "x": normal(random, bounds[-1], 6),
             "bounds": np.array(bounds, I32),
             "state": normal(random, len(bounds) - 1, 6, 4),
-            "counts": random.integers(0, 5, len(bounds) - 1, I32),
+            "counts": random.integers(0, 4, len(bounds) - 1, I32),
         }
         for bounds in ([0, 7, 7, 9], [0, 1, 2])
     ]

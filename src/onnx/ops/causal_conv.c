@@ -1,7 +1,7 @@
 // The short causal convolution that feeds linear attention. Its state is its last input samples.
 #include <inttypes.h>
 
-#include "onnx/activations.h"
+#include "ir/causal_conv.h"
 #include "onnx/attending.h"
 #include "onnx/ragged.h"
 #include "onnx/registry.h"
@@ -9,12 +9,12 @@
 typedef struct {
   bool activates;
   int64_t dilation, captured;
-} CausalConv;
+} Settings;
 
-static CausalConv conv_attributes(Lowering *l) {
+static Settings conv_attributes(Lowering *l) {
   static const char *const activations[] = {"none", "silu", "swish", NULL};
-  CausalConv conv = {attr_choice(l, "activation", activations), attr_int(l, "dilation", 1),
-                     kept_tokens(l, "state_update_capacity")};
+  Settings conv = {attr_choice(l, "activation", activations), attr_int(l, "dilation", 1),
+                   kept_tokens(l, "state_update_capacity")};
   if (conv.dilation < 1 || conv.dilation > MAX_DIMENSION)
     decline(l, "dilation is %" PRId64, conv.dilation);
   return conv;
@@ -24,7 +24,7 @@ static Sym *tap_count(Lowering *l) {
   return ir_dim(l->g, require_rank(l->g, input(l, 1), 3, "the weight"), 2);
 }
 
-static Sym *state_length(Lowering *l, const CausalConv *conv) {
+static Sym *state_length(Lowering *l, const Settings *conv) {
   return sym_times(l->g, sym_plus(l->g, tap_count(l), -1), conv->dilation);
 }
 
@@ -36,25 +36,23 @@ static Node *state_input(Lowering *l, int index, Shape shape) {
   return input(l, index);
 }
 
-// From `windows` [.., taps, channels] to [.., channels].
-static Node *weigh(Lowering *l, const CausalConv *conv, Node *windows, Node *bias) {
+// The operands but for the state and the bounds. `x` is [batch, length, channels].
+static CausalConv conv_of(Lowering *l, const Settings *conv, Node *x, Node *bias) {
   Graph *g = l->g;
-  Sym *channels = ir_dim(g, windows, -1);
-  uint32_t taps = axis_bit(ir_rank(windows) - 2);
-  Node *weight = ir_reshape(g, ir_widen(g, input(l, 1)), SHAPE(channels, tap_count(l)));
-  Node *terms = ir_mul(g, ir_widen(g, windows), ir_move_axis(g, weight, 0, 1));
-  Node *y = ir_squeeze(g, ir_reduce(g, OP_ADD, terms, taps), taps);
-  if (bias) y = ir_add(g, y, ir_reshape(g, ir_widen(g, bias), SHAPE(channels)));
-  return ir_cast(g, conv->activates ? activation_swish(g, y, 1) : y, output_type(l, 0));
+  Shape channels = SHAPE(ir_dim(g, x, 2));
+  Node *weight = ir_reshape(g, ir_cast(g, input(l, 1), F32), SHAPE(channels.dim[0], tap_count(l)));
+  bias = bias ? ir_reshape(g, ir_cast(g, bias, F32), channels) : ir_full(g, F32, channels, 0);
+  return (CausalConv){x, ir_move_axis(g, weight, 0, 1), bias, .dilation = conv->dilation,
+                      .activates = conv->activates};
 }
 
 // The states after each of the last `window` tokens; zeros for tokens that there are not.
-static Node *last_states(Graph *g, Node *all, int time, Sym *length, int64_t window) {
+static Node *last_states(Graph *g, Node *all, Sym *length, int64_t window) {
   Node *states[MOST_KEPT_TOKENS];
-  Sym *size = sym_sub(g, ir_dim(g, all, time), length);
+  Sym *size = sym_sub(g, ir_dim(g, all, 1), length);
   for (int i = 0; i < window; i++) {
     Sym *taken = sym_plus(g, length, i + 1 - window), *zero = sym_int(g, 0);
-    Node *state = ir_slice(g, all, time, sym_max(g, taken, zero), size, 1);
+    Node *state = ir_slice(g, all, 1, sym_max(g, taken, zero), size, 1);
     if (i + 1 < window) state = zero_unless(g, ir_sym(g, BOOL, sym_less(g, zero, taken)), state);
     states[i] = ir_unsqueeze(g, state, 0);
   }
@@ -102,25 +100,23 @@ static Node *chosen_channels(Lowering *l, const Layouts *layouts) {
   return ir_slice(g, x, 2, sym_int(g, layouts->first_channel), count, 1);
 }
 
-// Gives the past samples followed by `x`, and sets the present state.
-static Node *with_history(Lowering *l, const Layouts *layouts, Node *x, Sym *held) {
+// As [batch, held, channels]. `out_shape` receives that of the present state.
+static Node *past_samples(Lowering *l, const Layouts *layouts, Node *x, Sym *held,
+                          Shape *out_shape) {
   Graph *g = l->g;
-  int time = layouts->time, state_time = layouts->state_time;
   int64_t window = layouts->window;
-  Shape shape = ir_move_axis(g, x, time, state_time)->shape, slots = SHAPE(sym_int(g, window));
-  shape.dim[state_time] = held;
+  Shape shape = ir_move_axis(g, x, layouts->time, layouts->state_time)->shape;
+  Shape slots = SHAPE(sym_int(g, window));
+  shape.dim[layouts->state_time] = held;
   shape_extend(g, &slots, &shape, 0, shape.rank);
-  Node *state = state_input(l, 3, window ? slots : shape);
+  *out_shape = window ? slots : shape;
+  Node *state = state_input(l, 3, *out_shape);
   if (window) state = ir_reshape(g, ir_part(g, state, 0, window - 1, 1), shape);
-  Node *all = ir_concat2(g, ir_move_axis(g, state, state_time, time), x, time);
-  Node *states = last_states(g, all, time, ir_dim(g, x, time), max64(window, 1));
-  output(l, 1,
-         ir_reshape(g, ir_move_axis(g, states, 1 + time, 1 + state_time), window ? slots : shape));
-  return all;
+  return ir_flatten(g, ir_move_axis(g, state, layouts->state_time, 1), 2, shape.rank);
 }
 
 static void lower_causal_conv(Lowering *l) {
-  CausalConv conv = conv_attributes(l);
+  Settings conv = conv_attributes(l);
   Layouts layouts = layout_attributes(l);
   claim(l);
   Graph *g = l->g;
@@ -130,29 +126,23 @@ static void lower_causal_conv(Lowering *l) {
   if (guard_less(g, held, reach))
     ir_fail(g, "state_length is %" PRId64 ", but the taps reach back %" PRId64, held->value,
             reach->value);
-  Node *all = with_history(l, &layouts, x, held);
-  all = ir_flatten(g, ir_move_axis(g, all, layouts.time, 1), 2, ir_rank(all));
-  Node *seen = ir_slice(g, all, 1, sym_sub(g, held, reach), sym_add(g, reach, length), 1);
-  Node *windows =
-      ir_windows(g, seen, 1, length, tap_count(l), sym_int(g, 1), sym_int(g, conv.dilation));
-  Node *y = weigh(l, &conv, windows, optional_input(l, 2));
-  output(l, 0, ir_reshape(g, ir_move_axis(g, y, 1, layouts.time), x->shape));
+  Shape shape;
+  Node *past = past_samples(l, &layouts, x, held, &shape), *results[CAUSAL_RESULTS];
+  Node *rows = ir_flatten(g, ir_move_axis(g, x, layouts.time, 1), 2, ir_rank(x));
+  CausalConv c = conv_of(l, &conv, rows, optional_input(l, 2));
+  c.state = ir_move_axis(g, ir_slice(g, past, 1, sym_sub(g, held, reach), reach, 1), 1, 2);
+  ir_causal_conv(g, c, results);
+  output(l, 0, ir_reshape(g, ir_move_axis(g, results[CAUSAL_OUTPUT], 1, layouts.time), x->shape));
+  Node *present =
+      layouts.window || !guard_equal(g, held, reach)
+          ? last_states(g, ir_concat2(g, past, rows, 1), length, max64(layouts.window, 1))
+          : ir_move_axis(g, results[CAUSAL_STATE], 1, 2);
+  output(l, 1, ir_reshape(g, ir_move_axis(g, present, -2, layouts.state_time - 3), shape));
   if (!has_output(l, 2)) return;
-  Sym *capacity = sym_int(g, conv.captured), *taken = sym_min(g, length, capacity);
-  Node *first = ir_slice(g, all, 1, held, taken, 1);
-  output(l, 2, ir_pad(g, first, 1, sym_int(g, 0), sym_sub(g, capacity, taken), NULL));
-}
-
-// The samples at `offsets` [n, m] of each of the n `sequences`; negative ones are in its state.
-static Node *samples(Graph *g, Node *x, Node *state, const Ragged *r, Node *sequences,
-                     Node *offsets) {
-  Node *all = ir_concat2(g, x, ir_flatten(g, ir_move_axis(g, state, 1, 2), 0, 2), 0);
-  sequences = ir_unsqueeze(g, sequences, 1);
-  Node *held = ir_mul(g, ir_with(g, OP_ADD, sequences, 1), ir_sym(g, I64, ir_dim(g, state, 2)));
-  Node *origin =
-      ir_select(g, ir_with(g, OP_LT, offsets, 0), ir_add(g, held, ir_sym(g, I64, ir_dim(g, x, 0))),
-                ir_gather(g, r->starts, sequences, 0));
-  return ir_gather(g, all, clamp_below(g, ir_add(g, origin, offsets), ir_dim(g, all, 0)), 0);
+  Sym *zero = sym_int(g, 0), *capacity = sym_int(g, conv.captured),
+      *taken = sym_min(g, length, capacity);
+  Node *first = ir_slice(g, rows, 1, zero, taken, 1);
+  output(l, 2, ir_pad(g, first, 1, zero, sym_sub(g, capacity, taken), NULL));
 }
 
 // Computed in float32 and then rounded, so that no back end carries more digits on.
@@ -187,7 +177,7 @@ static Node *weigh_dynamically(Lowering *l, Node *windows, int64_t group, int64_
 }
 
 static void lower_ragged_causal_conv(Lowering *l) {
-  CausalConv conv = conv_attributes(l);
+  Settings conv = conv_attributes(l);
   int64_t group = attr_int(l, "group_size", 1), first_delta = size_attribute(l, "delta_offset");
   bool is_dynamic = has_input(l, 6) || has_input(l, 7);
   if (is_dynamic && (group < 1 || group > MAX_DIMENSION))
@@ -199,21 +189,21 @@ static void lower_ragged_causal_conv(Lowering *l) {
   Graph *g = l->g;
   Node *x = require_rank(g, input(l, 0), 2, "the input");
   Ragged r = ragged_of_bounds(g, input(l, 2), ir_dim(g, x, 0));
-  Sym *batch = ir_dim(g, r.counts, 0), *held = state_length(l, &conv);
-  Node *state = state_input(l, 4, SHAPE(batch, ir_dim(g, x, 1), held));
-  Node *reach = ir_sym(g, I64, held), *each = ir_iota(g, I64, batch);
-  Node *taps = ir_mul(g, ir_iota(g, I64, tap_count(l)), ir_int(g, I64, conv.dilation));
-  taps = ir_add(g, ir_unsqueeze(g, ir_sub(g, r.offset, reach), 1), taps);
-  Node *windows = samples(g, x, state, &r, r.sequence, taps);
+  CausalConv c = conv_of(l, &conv, ir_unsqueeze(g, x, 0), optional_input(l, 3));
+  c.state = state_input(l, 4, SHAPE(ir_size(g, r.counts), ir_dim(g, x, 1), state_length(l, &conv)));
+  c.bounds = rising_bounds(g, &r);
+  Node *results[CAUSAL_RESULTS];
+  ir_causal_conv(g, c, results);
   output(l, 0,
-         is_dynamic ? weigh_dynamically(l, windows, group, first_delta)
-                    : weigh(l, &conv, windows, optional_input(l, 3)));
-  Node *last = ir_add(g, ir_unsqueeze(g, ir_sub(g, r.counts, reach), 1), ir_iota(g, I64, held));
-  output(l, 1, ir_move_axis(g, samples(g, x, state, &r, each, last), 1, 2));
-  if (!has_output(l, 2)) return;
-  Node *slots = ir_iota(g, I64, sym_int(g, conv.captured));
-  Node *first = samples(g, x, state, &r, each, slots);
-  output(l, 2, zero_unless(g, captured_slots(l, 5, r.counts, conv.captured), first));
+         is_dynamic
+             ? weigh_dynamically(l, ir_flatten(g, causal_windows(g, &c), 0, 2), group, first_delta)
+             : ir_flatten(g, results[CAUSAL_OUTPUT], 0, 2));
+  output(l, 1, results[CAUSAL_STATE]);
+  if (has_output(l, 2))
+    output(l, 2,
+           captured_rows(
+               g, x, &r,
+               captured_slots(g, conv.captured ? input(l, 5) : r.counts, r.counts, conv.captured)));
 }
 
 const OnnxOp causal_conv_ops[] = {

@@ -1,6 +1,7 @@
 // Linear attention and GatedDeltaNet, which carry a state of fixed size from token to token.
 #include <math.h>
 
+#include "ir/causal_conv.h"
 #include "ir/gated_delta.h"
 #include "onnx/activations.h"
 #include "onnx/attending.h"
@@ -149,43 +150,21 @@ static void recur_in_batch(Graph *g, GatedDelta r, Sym *batch, Node **out_result
   recur(g, r, out_results);
 }
 
-// Bounds that rise from 0 to `tokens` even where the given ones have failed their check.
-static Node *rising_bounds(Graph *g, const Ragged *ragged, Sym *tokens) {
-  Sym *zero = sym_int(g, 0), *one = sym_int(g, 1),
-      *inner = sym_plus(g, ir_size(g, ragged->counts), -1);
-  Node *ends = ir_cast(g, ir_add(g, ragged->starts, ragged->counts), I32);
-  ends = ir_cumulate(g, OP_MAX, ends, 0, false, false);
-  Node *is_inner = ir_binary(g, OP_LT, ir_iota(g, I32, ir_size(g, ends)), ir_sym(g, I32, inner));
-  return ir_pad(g, ir_select(g, is_inner, ends, ir_sym(g, I32, tokens)), 0, one, zero, NULL);
-}
-
-// [sequences, capacity]: which tokens are captured.
-static Node *slots_to_capture(Lowering *l, const Ragged *ragged, Sym *capacity) {
-  Graph *g = l->g;
-  Node *is_taken = captured_slots(l, 9, ragged->counts, capacity->value);
-  Node *wanted = ir_cast(g, input(l, 9), I64);
-  if (has_input(l, 10))
-    wanted = zero_unless(g, ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL), wanted);
-  wanted = check_count(g, wanted, capacity, "capture_count is not from 0 to state_update_capacity");
-  return ir_binary(g, OP_AND, is_taken,
-                   ir_binary(g, OP_LT, ir_iota(g, I64, capacity), ir_unsqueeze(g, wanted, 1)));
-}
-
 // For each sequence, the gates, then the keys, then the updates of its first tokens.
 static Node *capture(Lowering *l, GatedDelta r, Node *updates, const Ragged *ragged) {
   Graph *g = l->g;
-  Sym *tokens = ir_dim(g, r.value, 0), *capacity = sym_int(g, r.captured);
+  Sym *tokens = ir_dim(g, r.value, 0);
   if (!r.captured) return ir_flatten(g, updates, 1, 4);
-  Node *is_taken = slots_to_capture(l, ragged, capacity);
-  Node *rows = ir_add(g, ir_unsqueeze(g, ragged->starts, 1), ir_iota(g, I64, capacity));
-  rows = ir_select(g, is_taken, rows, ir_sym(g, I64, tokens));
+  Node *wanted = input(l, 9);
+  if (has_input(l, 10))
+    wanted = zero_unless(g, ir_cast(g, ir_reshape(g, input(l, 10), SCALAR_SHAPE), BOOL), wanted);
+  Node *is_taken = captured_slots(g, wanted, ragged->counts, r.captured);
   if (!r.decay) r.decay = ir_full(g, F32, SHAPE(tokens, ir_dim(g, r.value, 1), sym_int(g, 1)), 0);
-  Node *parts[] = {ir_unary(g, OP_EXP, r.decay), ir_cast(g, r.key, F32), updates};
-  for (int i = 0; i < 2; i++)
-    parts[i] = ir_gather(g, ir_pad(g, parts[i], 0, sym_int(g, 0), sym_int(g, 1), NULL), rows, 0);
-  if (r.normalizes) parts[1] = ir_unit_length(g, parts[1]);
-  for (int i = 0; i < COUNT_OF(parts); i++)
-    parts[i] = ir_flatten(g, zero_unless(g, is_taken, parts[i]), 1, 4);
+  Node *keys = captured_rows(g, ir_cast(g, r.key, F32), ragged, is_taken);
+  Node *parts[] = {captured_rows(g, ir_unary(g, OP_EXP, r.decay), ragged, is_taken),
+                   r.normalizes ? ir_unit_length(g, keys, r.epsilon) : keys,
+                   zero_unless(g, is_taken, updates)};
+  for (int i = 0; i < COUNT_OF(parts); i++) parts[i] = ir_flatten(g, parts[i], 1, 4);
   return ir_concat(g, parts, COUNT_OF(parts), 1);
 }
 
@@ -206,7 +185,8 @@ static void lower_gated_delta_net(Lowering *l) {
   double lower_bound = attr_float(l, "gate_lower_bound", -5);
   GatedDelta r = {.scale = attr_float(l, "scale", 0),
                   .normalizes = attr_int(l, "qk_l2_norm", 0),
-                  .value_major = true};
+                  .value_major = true,
+                  .epsilon = 1e-12};
   int64_t capacity = kept_tokens(l, "state_update_capacity");
   if (has_output(l, 2)) r.captured = capacity;
   claim(l);
@@ -228,7 +208,7 @@ static void lower_gated_delta_net(Lowering *l) {
   Node *results[DELTA_RESULTS];
   Ragged ragged = {0};
   if (has_input(l, 3) || has_output(l, 2)) ragged = find_sequences(l, by_head.dim[0], batch);
-  if (has_input(l, 3)) r.bounds = rising_bounds(g, &ragged, by_head.dim[0]);
+  if (has_input(l, 3)) r.bounds = rising_bounds(g, &ragged);
   recur_in_batch(g, r, r.bounds ? sym_int(g, 1) : batch, results);
   shape_extend(g, &tokens, &results[DELTA_OUTPUT]->shape, 2, 4);
   output_as_declared(l, 0, ir_reshape(g, results[DELTA_OUTPUT], tokens));

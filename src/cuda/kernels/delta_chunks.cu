@@ -1,0 +1,347 @@
+// The part of the chunked delta rule that goes from chunk to chunk, for 64 values of a state. Warps
+// have three roles:
+//
+// - Four carriers hold the state, transposed, as float32 sums. Each product's result is the next
+//   one's left operand, so nothing passes between them. They do only what the next state needs.
+// - Four answerers follow a chunk behind, and turn the carriers' operands into outputs.
+// - A server for each stage of shared memory fills it, and writes out the outputs that have taken
+//   the place of its values.
+#include "delta_chunk.cuh"
+
+constexpr int GROUP = 128;
+
+struct alignas(1024) Stage {
+  Vectors vectors;
+  Square values;
+  Terms terms;
+  float most_value;  // the largest finite size among the values
+  u64 barrier;       // of the copy engine
+};
+static_assert(sizeof(Stage) == STAGE_BYTES);
+
+// From each carrier's thread to the same one among the answerers.
+struct Handover {
+  uint4 rows[(PANELS + 1) * STEPS][GROUP];  // of the state, then of the updates
+  float units[GROUP];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  Handover handover;
+};
+static_assert(sizeof(Handover) == HANDOVER_BYTES);
+
+struct Meeting {
+  int name, threads;
+
+  __forceinline__ void wait() const { sync_threads(name, threads); }
+  __forceinline__ void signal() const { signal_threads(name, threads); }
+};
+
+__forceinline__ Meeting handed() { return {1, 2 * GROUP}; }
+__forceinline__ Meeting taken() { return {2, 2 * GROUP}; }
+__forceinline__ Meeting filled(int stage) { return {3 + stage, GROUP + 32}; }
+__forceinline__ Meeting finished(int stage) { return {3 + STAGES + stage, 2 * GROUP + 32}; }
+
+__forceinline__ int member() { return threadIdx.x % GROUP; }
+
+struct Place : StatePart<64> {
+  Index first, count, chunks;
+
+  __forceinline__ Place(const Args &a)
+      : first(first_token(a, sequence)),
+        count(first_token(a, sequence + 1) - first),
+        chunks((count + CHUNK - 1) / CHUNK) {}
+};
+
+// ---- Servers
+
+template <class Record>
+__forceinline__ void start_copy(Stage &stage, Record &to, const Record *from) {
+#if IS_HOPPER
+  if (!is_elected()) return;
+  barrier_expect(shared_address(&stage.barrier), sizeof to);
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&to)),
+      "l"(from), "n"(sizeof to), "r"(shared_address(&stage.barrier))
+      : "memory");
+#else
+  for (int byte = threadIdx.x % 32 * 16; byte < sizeof to; byte += 512)
+    copy_async(shared_address(&to) + byte, reinterpret_cast<const u8 *>(from) + byte, true);
+  commit_copies();
+#endif
+}
+
+// Adding 1 to the exponents makes those of infinity and NaN negative.
+__forceinline__ float most_finite(const uint4 (&pieces)[16]) {
+  constexpr u32 ONE = same_type<T, f16> ? 0x400 : 0x80;
+  u32 most[2] = {ONE, ONE};
+  EACH (i, 64) {
+    const u32 pair = bit_cast<Lanes<u32, 4>>(pieces[i / 4]).lanes[i % 4];
+    most[i % 2] = __vmaxs2(most[i % 2], (pair & 0x7fff7fff) + ONE * 0x10001);
+  }
+  const u32 both = __vmaxs2(most[0], most[1]);
+  return widen(T{u16(__reduce_max_sync(~0u, max(both & 0xffff, both >> 16)) - ONE)});
+}
+
+// Rows past the sequence's end repeat its last one, which no term lets through.
+__forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int number) {
+  const int top = threadIdx.x % 32 / 8, piece = threadIdx.x % 8, group = at.left / 8 + piece;
+  const Index slots = first_slot<CHUNK>(a, at.sequence);
+  for (Index chunk = number; chunk < at.chunks + STAGES; chunk += STAGES) {
+    const bool fills = chunk < at.chunks, empties = chunk >= STAGES;
+    uint4 pieces[16];
+    const u64 slot = slots + chunk;
+    const auto vectors = reinterpret_cast<const Vectors *>(ALL_VECTORS) + slot * KEY_HEADS +
+                         at.head / (HEADS / KEY_HEADS);
+    const auto terms = reinterpret_cast<const Terms *>(ALL_TERMS) + slot * HEADS + at.head;
+    const auto start_copies = [&] {
+      start_copy(stage, stage.vectors, vectors);
+      start_copy(stage, stage.terms, terms);
+    };
+    if (fills && !empties) start_copies();
+#if IS_HOPPER
+    if (fills && empties && is_elected()) {
+      prefetch_to_l2(vectors, sizeof(Vectors));
+      prefetch_to_l2(terms, sizeof(Terms));
+    }
+#endif
+    float most = 0;
+    if (fills) {
+      EACH (i, 16) {
+        float x[8];
+        read_value(a, at.first + min(chunk * CHUNK + top + 4 * i, at.count - 1), at.head,
+                   min(group, VALUE_SIZE / 8 - 1), x);
+        pieces[i] = pack_piece<T>(x);
+      }
+      most = most_finite(pieces);
+    }
+    if (empties) {
+      finished(number).wait();
+      if (fills) start_copies();
+      const Index row = (chunk - STAGES) * CHUNK + top;
+      T *const to = OUTPUT + (u64(at.first + row) * HEADS + at.head) * VALUE_SIZE + 8 * group;
+      EACH (i, 16)
+        if (row + 4 * i < at.count && group < VALUE_SIZE / 8)
+          *reinterpret_cast<uint4 *>(to + 4 * i * HEADS * VALUE_SIZE) =
+              stage.values.at(top + 4 * i, piece);
+    }
+    if (!fills) break;
+    EACH (i, 16) stage.values.at(top + 4 * i, piece) = pieces[i];
+    if (threadIdx.x % 32 == 0) stage.most_value = most;
+    if (!IS_HOPPER) await_copies<0>();
+    filled(number).signal();
+  }
+}
+
+// ---- Carriers
+
+// A warp's 16 values of the state, times 2 to the `shift`.
+struct State {
+  // The largest element of state and values stays near 2 to the AIM. Updates can be 150 times that.
+  static constexpr int AIM = 6, MOST_SHIFT = 60;
+  Sums sums[PANELS];
+  int shift = 0;
+
+  template <class Visit>
+  __forceinline__ void each(const Place &at, Visit visit) {
+    EACH (i, 32 * PANELS) {
+      const int key = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int value = at.left + threadIdx.x / 32 * 16 + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+      visit(sums[i / 32][i % 32], at.element(key, value),
+            (KEY_SIZE % 64 == 0 || key < KEY_SIZE) && (VALUE_SIZE % 64 == 0 || value < VALUE_SIZE));
+    }
+  }
+
+  __forceinline__ void multiply(float factor) {
+    EACH (i, 32 * PANELS) sums[i / 32][i % 32] *= factor;
+  }
+
+  template <bool SKIPS_INFINITY>
+  __forceinline__ int best_shift(float most_value) const {
+    float most[4] = {};
+    EACH (i, 32 * PANELS) {
+      const float x = sums[i / 32][i % 32];
+      most[i % 4] = fmaxf(most[i % 4], fabsf(SKIPS_INFINITY ? fmaf(x, 0, x) : x));
+    }
+    const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
+    const int size = exponent(__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(own))));
+    return max(-126, min(MOST_SHIFT, AIM - max(size - shift, exponent(most_value))));
+  }
+
+  // Says whether the shift has changed, which is rare.
+  __forceinline__ bool fit(float most_value) {
+    const int change = best_shift<false>(most_value) - shift;
+    if (change >= -1 && change <= 3) return false;
+    const int best = best_shift<true>(most_value);
+    multiply(power_of_two(-shift));
+    multiply(power_of_two(shift = best));
+    return true;
+  }
+};
+
+__forceinline__ u32 values_address(const Stage &stage, int step) {
+  return block_address<false>(stage.values, step, member() / 32);
+}
+
+__forceinline__ void weigh_values(const Stage &stage, float unit, Sums &out) {
+  Rows values;
+  EACH (step, STEPS) load_transposed(values[step], values_address(stage, step));
+  const auto weights = stage.terms.of_value.own();
+  EACH (i, 32) out[i] = weights[i] * unit * widen(T{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
+}
+
+// The order gives each wait something else to do.
+__forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &handover) {
+  const Terms &terms = stage.terms;
+  Rows rows[PANELS + 1], written;
+  Sums updates, wanted;
+  const float gate = terms.gate;
+  const float most = stage.most_value * fmaxf(terms.most_of_value[0], terms.most_of_value[1]);
+  weigh_values(stage, power_of_two(state.shift), wanted);
+  if (state.fit(most)) weigh_values(stage, power_of_two(state.shift), wanted);
+  EACH (panel, PANELS) pack_rows(rows[panel], state.sums[panel]);
+#if HAS_BETA
+  begin_products<PANELS>(rows);
+  EACH (panel, PANELS) start_product(updates, rows[panel], stage.vectors.keys[panel], panel);
+  commit_products();
+  const auto of_recalled = terms.of_recalled.own();
+  await_products<0>(updates);
+  EACH (i, 32) wanted[i] -= of_recalled[i] * updates[i];
+  pack_rows(written, wanted);
+  begin_products<1>(&written);
+  start_product(updates, written, terms.solver, false);
+  commit_products();
+#else
+  EACH (i, 32) updates[i] = wanted[i];
+#endif
+  const auto to_end = terms.to_end.own();
+  state.multiply(gate);
+  EACH (panel, PANELS) settle(state.sums[panel]);
+  await_products<0>(updates);
+  EACH (i, 32) wanted[i] = to_end[i] * updates[i];
+  pack_rows(written, wanted);
+  begin_products<1>(&written);
+  EACH (panel, PANELS)
+    start_product<true>(state.sums[panel], written, stage.vectors.keys[panel], true);
+  commit_products();
+  pack_rows(rows[PANELS], updates);
+  taken().wait();
+  EACH (i, (PANELS + 1) * STEPS) {
+    const u32(&own)[4] = rows[i / STEPS][i % STEPS];
+    handover.rows[i][member()] = {own[0], own[1], own[2], own[3]};
+  }
+  handover.units[member()] = power_of_two(-state.shift);
+  handed().signal();
+  await_products<0>(state.sums[0]);
+  settle(state.sums[PANELS - 1]);
+}
+
+// Calls take(stage) for each chunk, once `meet(stage's number)` has returned.
+template <class Meet, class Take>
+__forceinline__ void each_chunk(const Place &at, Shared &shared, Meet meet, Take take) {
+  int stage = 0, round = 0;
+#pragma unroll 1
+  for (Index chunk = 0; chunk < at.chunks; chunk++) {
+    meet(stage).wait();
+    if constexpr (IS_HOPPER) barrier_wait(shared_address(&shared.stages[stage].barrier), round);
+    take(shared.stages[stage]);
+    finished(stage).signal();
+    if (++stage == STAGES) stage = 0, round++;
+  }
+}
+
+__forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
+  State state;
+  state.each(at, [&](float &x, Index element, bool is_real) { x = is_real ? STATE[element] : 0; });
+  each_chunk(
+      at, shared, [](int stage) { return filled(stage); },
+      [&](Stage &stage) { carry_chunk(stage, state, shared.handover); });
+  state.multiply(power_of_two(-state.shift));
+  state.each(at, [&](float &x, Index element, bool is_real) {
+    if (is_real) NEW_STATE[element] = x;
+  });
+  taken().wait();
+}
+
+// ---- Answerers
+
+__forceinline__ void put_outputs(Stage &stage, const Sums &outputs) {
+  Rows rows;
+  pack_rows<T>(rows, outputs);
+  EACH (step, STEPS) {
+#if IS_HOPPER
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+                     values_address(stage, step)),
+                 "r"(rows[step][0]), "r"(rows[step][1]), "r"(rows[step][2]), "r"(rows[step][3])
+                 : "memory");
+#else
+    EACH (i, 4) {
+      asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(rows[step][i]));
+      stage.values.at<u32>(16 * step + i / 2 * 8 + threadIdx.x % 32 / 4, member() / 32 * 2 + i % 2,
+                           threadIdx.x % 4) = rows[step][i];
+    }
+#endif
+  }
+}
+
+__forceinline__ void answer_chunk(Stage &stage, const Handover &handover) {
+  Rows rows[PANELS + 1];
+  Sums outputs;
+  EACH (i, (PANELS + 1) * STEPS) {
+    const auto own = bit_cast<Lanes<u32, 4>>(handover.rows[i][member()]);
+    EACH (e, 4) rows[i / STEPS][i % STEPS][e] = own.lanes[e];
+  }
+  const float unit = handover.units[member()];
+  begin_products<PANELS + 1>(rows);
+  EACH (panel, PANELS) start_product(outputs, rows[panel], stage.vectors.queries[panel], panel);
+  commit_products();
+  taken().signal();
+  const auto so_far = stage.terms.so_far.own(), of_output = stage.terms.of_output.own();
+  await_products<0>(outputs);
+  EACH (i, 32) outputs[i] *= so_far[i];
+  settle(outputs);
+  begin_products<1>(&rows[PANELS]);
+  start_product(outputs, rows[PANELS], stage.terms.mixer, true);
+  commit_products();
+  await_products<0>(outputs);
+  EACH (i, 32) outputs[i] *= of_output[i] * unit;
+  put_outputs(stage, outputs);
+}
+
+// All four warps of a role call this. A thread starts with 168.
+template <int COUNT>
+__forceinline__ void set_registers() {
+#if IS_HOPPER
+  if constexpr (COUNT > 168) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  if constexpr (COUNT < 168) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
+    delta_chunks(const __grid_constant__ Args a) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared &shared = *reinterpret_cast<Shared *>(memory);
+#if IS_HOPPER
+  if (threadIdx.x < STAGES) barrier_init(shared_address(&shared.stages[threadIdx.x].barrier), 2);
+  publish_shared();
+  __syncthreads();
+#endif
+  await_inputs();
+  const Place at(a);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp < 4) {
+    set_registers<224>();
+    carry(a, at, shared);
+  } else if (warp < 8) {
+    set_registers<128>();
+    taken().signal();
+    each_chunk(
+        at, shared, [](int) { return handed(); },
+        [&](Stage &stage) { answer_chunk(stage, shared.handover); });
+  } else {
+    set_registers<152>();
+    if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);
+  }
+}
