@@ -1,7 +1,4 @@
-"""Lets the CPU pose as Metal, with our own kernels run by metal_emulator.cpp.
-
-As a plugin (`pytest -p metal`, with this folder on the path) it does so for every test.
-"""
+"""Lets the CPU pose as Metal, with our own kernels run by metal_emulator.cpp."""
 
 import functools
 import json
@@ -15,6 +12,7 @@ import pytest
 from harness import ON_GPU
 
 ON_METAL = ON_GPU and mlx_ep.metal_is_available()
+PATHS = ("kernels", "metal", "decomposition")
 
 _folder = tempfile.TemporaryDirectory()
 
@@ -36,6 +34,10 @@ def pose(monkeypatch):
         monkeypatch.setenv("ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR", emulator())
 
 
-@pytest.fixture(autouse=True)
-def as_metal(monkeypatch):
-    pose(monkeypatch)
+def path_options(path, monkeypatch):
+    """Those of a session on one of PATHS. The "kernels" are those of the device under test."""
+    if path == "metal":
+        if ON_GPU:
+            pytest.skip("the GPU runs its own kernels")
+        pose(monkeypatch)
+    return {"enable_compile": path != "decomposition", "precision": "exact"}

@@ -17,13 +17,9 @@ import onnx
 PIECES = (70, 13, 4, 1, 1, 1)
 
 
-@pytest.fixture(params=["kernels", "metal", "decomposition"])
+@pytest.fixture(params=metal.PATHS)
 def options(request, monkeypatch):
-    if request.param == "metal":
-        if harness.ON_GPU:
-            pytest.skip("the GPU runs its own kernels")
-        metal.pose(monkeypatch)
-    return {"enable_compile": request.param != "decomposition", "precision": "exact"}
+    return metal.path_options(request.param, monkeypatch)
 
 
 def exported(name):

@@ -22,9 +22,14 @@ from harness import (
 )
 from test_host_caches import Conversation, two_layers
 
-from metal import ON_METAL, as_metal  # noqa: F401
+from metal import ON_METAL, pose
 
 pytestmark = pytest.mark.skipif(ON_GPU and not ON_METAL, reason="CUDA has kernels of its own")
+
+
+@pytest.fixture(autouse=True)
+def as_metal(monkeypatch):
+    pose(monkeypatch)
 
 
 def played(proto, feed, **options):

@@ -168,12 +168,9 @@ def test_the_function_body_of_linear_attention(random, rule, heads, decays, dtyp
     assert fused(proto, feeds) == ["gated_delta"]
 
 
-@pytest.fixture(params=["kernels", "metal"])
+@pytest.fixture(params=metal.PATHS[:2])
 def kernels(request, monkeypatch):
-    if request.param == "metal":
-        if harness.ON_GPU:
-            pytest.skip("the GPU runs its own kernels")
-        metal.pose(monkeypatch)
+    metal.path_options(request.param, monkeypatch)
 
 
 def has_kernel(proto, feed):

@@ -132,6 +132,9 @@ View run_gather(Run *run, const Node *node, const View *const *in) {
   int axis = (int)node->attrs.gather.axis;
   const Layout *source = &in[0]->layout;
   Layout row = layout_axes(source, axis + 1, source->rank);
+  if (!axis && !in[1]->layout.rank)  // as when a loop takes its expert or its token
+    return (View){view_at(in[0], index_at(in[1], 0) * source->strides[0]), node->dtype,
+                  in[0]->block, row};
   View out = run_result(run);
   Gather g = {run_dense(run, in[1]),        in[0]->data,         out.data,
               layout_axes(source, 0, axis), layout_merged(&row), source->strides[axis],

@@ -104,7 +104,9 @@ MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in) {
   const char **inputs = NEW(arena, const char *, native->count);
   for (int i = 0; i < native->count; i++) inputs[i] = strsep(&rest, " ");
   Text header = {arena}, title = {arena};
-  text_add(&header, "#include <metal_simdgroup_matrix>\n#define UNROLL _Pragma(\"unroll\")\n");
+  text_add(
+      &header,
+      "#include <metal_simdgroup_matrix>\n#define UNROLL _Pragma(\"clang loop unroll(full)\")\n");
   while (rest) {
     const char *macro = strsep(&rest, "=");
     text_add(&header, "#define %s %s\n", macro, strsep(&rest, " "));

@@ -18,15 +18,11 @@ WITHOUT_KERNEL = 260  # a key size
 EDGES = (1, 2, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129)
 
 
-@pytest.fixture(params=["kernels", "metal", "decomposition"])
+@pytest.fixture(params=metal.PATHS)
 def options(request, monkeypatch, tmp_path):
-    if request.param == "metal":
-        if harness.ON_GPU:
-            pytest.skip("the GPU runs its own kernels")
-        metal.pose(monkeypatch)
     dump = tmp_path / "ir.txt"
     dump.touch()
-    yield {"enable_compile": request.param != "decomposition", "precision": "exact", "dump_ir": dump}
+    yield {**metal.path_options(request.param, monkeypatch), "dump_ir": dump}
     if request.param == "metal" and request.node.callspec.params.get("size") != WITHOUT_KERNEL:
         assert "= loop " not in dump.read_text(), "a kernel has failed its check"
 
