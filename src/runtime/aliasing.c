@@ -1,5 +1,6 @@
 // Which results may be computed in the memory of an argument, as when a cache is both past and
 // present.
+#include "ir/causal_conv.h"
 #include "ir/gated_delta.h"
 #include "runtime/backend.h"
 
@@ -7,6 +8,8 @@
 static const Node *overwritten_operand(const Node *node) {
   if (node->op == OP_PICK && node->in[0]->op == OP_GATED_DELTA)
     return node->attrs.pick.result == DELTA_STATE ? node->in[0]->in[DELTA_STATE_OPERAND] : NULL;
+  if (node->op == OP_PICK && node->in[0]->op == OP_CAUSAL_CONV)
+    return node->attrs.pick.result == CAUSAL_STATE ? node->in[0]->in[CAUSAL_STATE_OPERAND] : NULL;
   int operand = node->op == OP_RESHAPE ? 0 : op_overwrites(node->op);
   return operand < 0 ? NULL : node->in[operand];
 }
