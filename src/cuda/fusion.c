@@ -1,13 +1,13 @@
 // Decides which nodes reach memory. Each one that does is the root of a kernel, which computes all
 // that lies between it and other stored nodes: views, gathers and elementwise nodes as expressions,
-// and at most one anchor, a node with a kernel of its own.
+// and either one anchor, a node with a kernel of its own, or any reductions over the same elements.
 //
-// The choice looks at structure alone, never at the sizes of one run, so that it cannot make the
-// bits of a result depend on what ran before.
-#include "cuda/scheduler.h"
+// The choice looks at structure and guards alone, never at the sizes of one run, so that it cannot
+// make the bits of a result depend on what ran before.
+#include "cuda/fusion.h"
 
 // Bounds on one kernel, which keep its source, its arguments and the emitter's recursion small.
-enum { MOST_NODES = 160, MOST_DEPTH = 96 };
+enum { MOST_NODES = 160, MOST_DEPTH = 96, MOST_REDUCTIONS = 8 };
 // The most work that is done again rather than stored, by how often an element is needed.
 enum { COST_FLOAT_DIVISION = 8, COST_SLOW_OP = 64, MOST_COST_REPEATED = 40, MOST_COST_OFTEN = 2 };
 
@@ -26,11 +26,23 @@ typedef struct {
   Repetition repetition;
 } Demand;
 
+// What leads up to a node.
+typedef struct {
+  int cost, scalar_nodes;
+  bool reads_memory;
+  bool decodes;  // it takes bytes to floats, with single numbers
+  int uses;
+  // Through elementwise nodes and reshapes that keep the size:
+  bool follows_anchor;  // each of them with one use
+  const Node *reduction;
+  bool joins_reductions;  // its operands follow different ones
+} Past;
+
 typedef struct {
   Scheduler *s;
   Demand *demands;
-  int *costs, *weights, *scalar_nodes;
-  bool *reads_memory;
+  Past *pasts;
+  int *weights;
   int next_index;
 } Placer;
 
@@ -61,27 +73,125 @@ static void force(Placer *p, Node *node) {
   p->demands[dense_source(p->s->g, node, &offset)->id].forced = true;
 }
 
-static void estimate_cost(Placer *p, const Node *node) {
+Fusion *fusion_of(Scheduler *s, const Node *node) {
+  Fusion **fusion = &s->placements[node->id].fusion;
+  return *fusion ? *fusion : (*fusion = NEW(s->g->arena, Fusion, 1));
+}
+
+static bool is_map(const Node *node) { return op_info[node->op].class == CLASS_MAP; }
+
+// Whether each element of `node` takes the element of `operand` that has its index.
+static bool keeps_index(Graph *g, const Node *node, const Node *operand) {
+  return (is_map(node) || node->op == OP_RESHAPE) &&
+         sym_same(ir_size(g, node), ir_size(g, operand));
+}
+
+static bool decodes_bytes(const Placer *p, const Node *node) {
+  if (node->op == OP_CAST) return node->dtype == F32 && dtype_is_byte(node->in[0]->dtype);
+  if (node->op != OP_SUB && node->op != OP_MUL) return false;
+  const Node *x = node->in[0];
+  return p->pasts[x->id].decodes && (x->op == OP_CAST || (x->op == OP_SUB && node->op == OP_MUL)) &&
+         ir_as_number(node->in[1], &(double){0});
+}
+
+static void estimate_cost(Placer *p, const Node *node, Past *past) {
   bool is_slow =
       (node->op >= OP_SQRT && node->op <= OP_SIGMOID) || (node->op >= OP_DIV && node->op <= OP_POW);
-  int64_t cost = op_info[node->op].class == CLASS_MAP ? (is_slow ? COST_SLOW_OP : 1)
-                 : node->op == OP_GATHER              ? 3
-                                                      : 0;
-  if (node->op == OP_DIV && node->dtype == F32) cost = COST_FLOAT_DIVISION;
-  p->reads_memory[node->id] = !is_expression(node) || node->op == OP_ARG || node->op == OP_CONST;
+  int64_t cost = is_map(node) ? (is_slow ? COST_SLOW_OP : 1) : node->op == OP_GATHER ? 3 : 0;
+  if ((node->op == OP_DIV && node->dtype == F32) || node->op == OP_QUANTIZE)
+    cost = COST_FLOAT_DIVISION;
+  past->reads_memory = !is_expression(node) || node->op == OP_ARG || node->op == OP_CONST;
   for (int i = 0; is_expression(node) && i < node->count; i++) {
-    cost += p->costs[node->in[i]->id];
-    p->reads_memory[node->id] |= p->reads_memory[node->in[i]->id];
+    // A thread computes a single number once. Where the work before a quantizer is too much to
+    // repeat, its bytes are what is stored.
+    const Past *before = &p->pasts[node->in[i]->id];
+    if (before->scalar_nodes > MOST_SCALAR_NODES && node->in[i]->op != OP_QUANTIZE)
+      cost += before->cost;
+    past->reads_memory |= before->reads_memory;
   }
-  p->costs[node->id] = (int)min64(cost, COST_SLOW_OP);
+  past->cost = (int)min64(cost, COST_SLOW_OP);
   int64_t nodes = sym_is(ir_size(p->s->g, node), 1) ? 0 : MOST_SCALAR_NODES + 1;
-  for (int i = 0; op_info[node->op].class == CLASS_MAP && i < node->count; i++) {
+  for (int i = 0; is_map(node) && i < node->count; i++) {
     const Node *operand = node->in[i];
     while (operand->op == OP_RESHAPE) operand = operand->in[0];
-    nodes += !i + p->scalar_nodes[operand->id];
+    nodes += !i + p->pasts[operand->id].scalar_nodes;
   }
-  p->scalar_nodes[node->id] = (int)min64(nodes, MOST_SCALAR_NODES + 1);
+  past->scalar_nodes = (int)min64(nodes, MOST_SCALAR_NODES + 1);
 }
+
+static void study(Placer *p, const Node *node) {
+  Past *past = &p->pasts[node->id];
+  estimate_cost(p, node, past);
+  past->decodes = decodes_bytes(p, node);
+  past->follows_anchor = !is_expression(node) && node->op != OP_REDUCE;
+  if (node->op == OP_REDUCE && reduced_run(p->s->g, node).length) past->reduction = node;
+  for (int i = 0; i < node->count; i++) {
+    if (!keeps_index(p->s->g, node, node->in[i])) continue;
+    const Past *before = &p->pasts[node->in[i]->id];
+    past->follows_anchor |= before->follows_anchor && before->uses == 1;
+    past->joins_reductions |=
+        past->reduction && before->reduction && past->reduction != before->reduction;
+    if (!past->reduction) past->reduction = before->reduction;
+  }
+}
+
+// ---- Groups of reductions
+
+static Group *group_of(const Placer *p, const Demand *demand) {
+  return &fusion_of(p->s, demand->root)->group;
+}
+
+// Whether the kernel of `demand` can take a reduction along `run`, beside what it has.
+static bool admits(const Placer *p, const Demand *demand, Run run) {
+  const Group *group = group_of(p, demand);
+  if (demand->shared || (p->s->placements[demand->root->id].anchor && !group->reductions.count))
+    return false;
+  return run.length && (!group->run.length || runs_are_same(group->run, run)) &&
+         run_suits_blocks(p->s->g, run);
+}
+
+// Whether `node` spreads a statistic over the elements that the kernel can take it from.
+static bool takes_statistic(Placer *p, const Node *node, const Node *operand, const Demand *own) {
+  Graph *g = p->s->g;
+  const Node *reduction = p->pasts[operand->id].reduction;
+  if (!reduction || !(is_map(node) || node->op == OP_BROADCAST)) return false;
+  Group *group = group_of(p, own);
+  Run run = reduced_run(g, reduction);
+  if (own->index != (group->run.length ? group->element_index : p->demands[own->root->id].index) ||
+      !runs_are_same(spread_run(g, node, operand), run) || !admits(p, own, run))
+    return false;
+  if (!group->run.length)
+    *group = (Group){run, own->index, ++p->next_index, .writes_elements = true};
+  return true;
+}
+
+static bool is_at_totals(const Placer *p, const Demand *demand) {
+  return !demand->shared && demand->index == group_of(p, demand)->total_index;
+}
+
+static bool joins_group(const Placer *p, const Node *node, const Demand *demand) {
+  return node->op == OP_REDUCE && is_at_totals(p, demand) &&
+         group_of(p, demand)->reductions.count < MOST_REDUCTIONS &&
+         admits(p, demand, reduced_run(p->s->g, node));
+}
+
+static void add_anchor(Placer *p, Node *node, const Demand *demand) {
+  Group *group = group_of(p, demand);
+  if (!joins_group(p, node, demand)) {
+    *group = (Group){0};
+    Run run = node->op == OP_REDUCE ? reduced_run(p->s->g, node) : group->run;
+    if (run.length) *group = (Group){run, ++p->next_index, demand->index};
+  }
+  p->s->placements[demand->root->id].anchor = node;
+  if (!group->run.length) return;
+  // Users are placed before their operands, and reductions run in the other order.
+  VEC_PUSH(p->s->g->arena, group->reductions, NULL);
+  Node **reductions = group->reductions.items;
+  for (int i = group->reductions.count - 1; i > 0; i--) reductions[i] = reductions[i - 1];
+  reductions[0] = node;
+}
+
+// ---- Placing
 
 static void reach(Placer *p, const Node *operand, Demand from) {
   Demand *demand = &p->demands[operand->id];
@@ -108,11 +218,16 @@ static void reach_operands(Placer *p, Node *node, Demand own) {
     }
     Demand demand = own;
     bool same_size = sym_same(ir_size(g, node), ir_size(g, operand));
-    bool spreads = op_info[node->op].class == CLASS_MAP || node->op == OP_BROADCAST ||
-                   node->op == OP_WINDOWS || node->op == OP_GATHER;
-    if (!(same_size && (op_info[node->op].class == CLASS_MAP || node->op == OP_RESHAPE)))
+    bool spreads =
+        is_map(node) || node->op == OP_BROADCAST || node->op == OP_WINDOWS || node->op == OP_GATHER;
+    if (node->op == OP_REDUCE && group_of(p, &own)->run.length) {
+      demand.index = group_of(p, &own)->element_index;
+    } else if (!same_size && takes_statistic(p, node, operand, &own)) {
+      demand.index = group_of(p, &own)->total_index;
+    } else if (!keeps_index(g, node, operand)) {
       demand.index = ++p->next_index;
-    if (spreads && !same_size && !demand.repetition) demand.repetition = REPEATED;
+      if (spreads && !same_size && !demand.repetition) demand.repetition = REPEATED;
+    }
     if (kernel && kernel->read_often >> i & 1) demand.repetition = OFTEN;
     reach(p, operand, demand);
   }
@@ -126,24 +241,41 @@ static int weight(const Node *node) {
   return total / 2 + 1;
 }
 
+// Whether the node is better the end of the kernel before it, which runs anyway.
+static bool ends_kernel(const Placer *p, const Node *node, const Demand *demand) {
+  const Past *past = &p->pasts[node->id];
+  if (!p->s->placements[demand->root->id].anchor) return false;
+  return (node->op == OP_QUANTIZE && past->follows_anchor) ||
+         (past->joins_reductions && !is_at_totals(p, demand));
+}
+
 static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
   if (demand->forced || !demand->root || demand->depth > MOST_DEPTH) return false;
   if (op_info[node->op].class == CLASS_LEAF) return node->op == OP_HOST || node->op == OP_IOTA;
   if (op_info[node->op].class == CLASS_VIEW) return true;
   if (p->weights[demand->root->id] + weight(node) > MOST_NODES) return false;
-  int cost = p->costs[node->id];
+  const Past *past = &p->pasts[node->id];
   if (is_expression(node)) {
-    if (op_info[node->op].class == CLASS_MAP && p->scalar_nodes[node->id] <= MOST_SCALAR_NODES)
-      return true;
-    if (!p->reads_memory[node->id] && cost <= MOST_COST_REPEATED) return true;
-    return !demand->shared &&
-           (demand->repetition == ONCE ||
-            cost <= (demand->repetition == OFTEN ? MOST_COST_OFTEN : MOST_COST_REPEATED));
+    if (is_map(node) && past->scalar_nodes <= MOST_SCALAR_NODES) return true;
+    if (!past->reads_memory && past->cost <= MOST_COST_REPEATED) return true;
+    if (ends_kernel(p, node, demand)) return false;
+    int most_cost = demand->repetition == OFTEN ? MOST_COST_OFTEN : MOST_COST_REPEATED;
+    return (!demand->shared || past->decodes) &&
+           (demand->repetition == ONCE || past->cost <= most_cost);
   }
   const KernelOp *kernel = p->s->placements[node->id].kernel;
-  return kernel && kernel->has_epilogue && !demand->shared &&
-         demand->index == p->demands[demand->root->id].index &&
-         !p->s->placements[demand->root->id].anchor;
+  return joins_group(p, node, demand) || (kernel && kernel->has_epilogue && !demand->shared &&
+                                          demand->index == p->demands[demand->root->id].index &&
+                                          !p->s->placements[demand->root->id].anchor);
+}
+
+// The kernel that stores a tensor can measure it on the way.
+static void place_reach(Placer *p, Node *node) {
+  Sym *offset;
+  Node *x = node->in[0], *source = dense_source(p->s->g, x, &offset);
+  fusion_of(p->s, node)->number = p->s->reach_count++;
+  if (sym_same(ir_size(p->s->g, source), ir_size(p->s->g, x)))
+    fusion_of(p->s, source)->reach = node;
 }
 
 static void place(Placer *p, Node *node) {
@@ -159,7 +291,8 @@ static void place(Placer *p, Node *node) {
     *demand = (Demand){.root = node, .index = ++p->next_index};
   }
   p->weights[demand->root->id] += weight(node);
-  if (placement->kernel) p->s->placements[demand->root->id].anchor = node;
+  if (placement->kernel) add_anchor(p, node, demand);
+  if (node->op == OP_REACH) place_reach(p, node);
   reach_operands(p, node, *demand);
 }
 
@@ -169,11 +302,11 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order) {
   s->placements = NEW(arena, Placement, count);
   Placer p = {.s = s,
               .demands = NEW(arena, Demand, count),
-              .costs = NEW(arena, int, count),
-              .weights = NEW(arena, int, count),
-              .scalar_nodes = NEW(arena, int, count),
-              .reads_memory = NEW(arena, bool, count)};
-  FOR_EACH (node, order) estimate_cost(&p, *node);
+              .pasts = NEW(arena, Past, count),
+              .weights = NEW(arena, int, count)};
+  FOR_EACH (node, order)
+    for (int i = 0; i < (*node)->count; i++) p.pasts[(*node)->in[i]->id].uses++;
+  FOR_EACH (node, order) study(&p, *node);
   FOR_EACH (result, region->results) {
     force(&p, *result);
     s->placements[(*result)->id].users++;

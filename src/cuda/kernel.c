@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "cuda/fusion.h"
 #include "cuda/launch.h"
 #include "cuda/turn.h"
 
@@ -9,16 +10,26 @@
 #include "cuda/families.def"
 #undef FAMILY
 
-const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node) {
+const KernelOp *next_kernel_op(const Target *target, Graph *g, Node *node, const KernelOp *row) {
   static const KernelOp *const families[] = {
 #define FAMILY(name) name##_kernels,
 #include "cuda/families.def"
 #undef FAMILY
   };
   for (int i = 0; i < COUNT_OF(families); i++)
-    for (const KernelOp *row = families[i]; row->build; row++)
-      if (row->op == node->op && (!row->accepts || row->accepts(target, g, node))) return row;
+    for (const KernelOp *each = families[i]; each->build; each++) {
+      if (!row && each->op == node->op && (!each->accepts || each->accepts(target, g, node)))
+        return each;
+      if (each == row) row = NULL;
+    }
   return NULL;
+}
+
+static void build_map(Kernel *k);
+
+const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node) {
+  static const KernelOp generated = {OP_QUANTIZE, NULL, build_map};
+  return node->op == generated.op ? &generated : next_kernel_op(target, g, node, NULL);
 }
 
 const char *cuda_type(DType dtype) {
@@ -37,6 +48,18 @@ const char *kernel_word(Kernel *k, Operand operand) {
     place++;
   if (place == k->step->operands.count) add_operand(k->s, k->step, operand);
   return arena_format(k->g->arena, "a.words[%d]", place);
+}
+
+const char *kernel_own_word(Kernel *k, Sym *number) {
+  if (k->step->operands.count > MAX_OPERANDS / 4) return kernel_word(k, number_operand(number));
+  return arena_format(k->g->arena, "a.words[%d]",
+                      add_operand(k->s, k->step, number_operand(number)));
+}
+
+const char *kernel_reach(Kernel *k, const Node *reach) {
+  Sym *offset = sym_int(k->g, (int64_t)fusion_of(k->s, reach)->number * REACH_BYTES);
+  return arena_format(k->g->arena, "(Reaches *)%s",
+                      kernel_word(k, (Operand){k->s->reaches, offset}));
 }
 
 void kernel_note_size(Kernel *k, Sym *size) {
@@ -84,6 +107,7 @@ void kernel_buffer(Kernel *k, const char *name, DType dtype, Buffer *buffer) {
 void kernel_output(Kernel *k, const char *name) {
   kernel_note_size(k, ir_size(k->g, k->root));
   kernel_buffer(k, name, k->root->dtype, k->output);
+  k->stores_directly = true;
 }
 
 bool kernel_is_constant(Kernel *k, Node *node) {
@@ -154,16 +178,16 @@ static void build_map(Kernel *k) {
                               .threads = MAP_THREADS});
 }
 
-static void add_steps(Kernel k, void (*build)(Kernel *k)) {
-  k.g = k.s->g;
-  k.target = k.s->target;
-  k.node = k.anchor ? k.anchor : k.root;
-  kernel_next_step(&k);
-  build(&k);
+static void add_steps(Kernel *k, void (*build)(Kernel *k)) {
+  k->g = k->s->g;
+  k->target = k->s->target;
+  k->node = k->anchor ? k->anchor : k->root;
+  kernel_next_step(k);
+  build(k);
 }
 
 void add_copy_step(Scheduler *s, Node *node, Buffer *buffer) {
-  add_steps((Kernel){.s = s, .root = node, .output = buffer}, build_map);
+  add_steps(&(Kernel){.s = s, .root = node, .output = buffer}, build_map);
   Sym *offset;
   Node *source = dense_source(s->g, node, &offset);
   if (source->op != OP_ARG || !sym_is(offset, 0)) return;
@@ -174,12 +198,27 @@ void add_copy_step(Scheduler *s, Node *node, Buffer *buffer) {
   }
 }
 
+// One step clears the slots of all OP_REACH nodes.
+static void clear_reaches(Scheduler *s) {
+  Graph *g = s->g;
+  Sym *bytes = sym_int(g, (int64_t)s->reach_count * REACH_BYTES);
+  s->reaches = scratch_buffer(s, bytes);
+  s->reaches->is_common = true;
+  add_copy_step(s, ir_full(g, U32, SHAPE(sym_div(g, bytes, sym_int(g, 4))), 0), s->reaches);
+}
+
 void add_kernel_steps(Scheduler *s, Node *root) {
+  Fusion *fusion = fusion_of(s, root);
+  if (!s->reaches && (fusion->reach || root->op == OP_REACH)) clear_reaches(s);
+  if (fusion->is_measured) return;
   Node *anchor = s->placements[root->id].anchor;
   Kernel k = {.s = s,
               .root = root,
               .anchor = anchor,
+              .group = is_group(&fusion->group) ? &fusion->group : NULL,
               .computes_root = true,
               .output = root->dtype ? buffer_of(s, root) : NULL};
-  add_steps(k, anchor ? s->placements[anchor->id].kernel->build : build_map);
+  add_steps(&k, anchor ? s->placements[anchor->id].kernel->build : build_map);
+  fusion->step = k.step;
+  if (fusion->reach) fusion_of(s, fusion->reach)->is_measured = k.has_writer && !k.stores_directly;
 }

@@ -14,7 +14,9 @@ struct Kernel {
   // The rest is private.
   Scheduler *s;
   Node *root, *anchor;
-  bool computes_root;  // false for a copy of a node that may be stored
+  const struct Group *group;  // if its reductions run together
+  bool computes_root;         // false for a copy of a node that may be stored
+  bool has_writer, stores_directly;
   Buffer *output;
   Step *step;
   Text source;
@@ -43,6 +45,12 @@ void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int l
 // and a kernel that calls NAME_value for several groups before it stores any has their loads in
 // flight together.
 void kernel_writer(Kernel *k, const char *name, Shape extents, int lanes);
+// The same in two halves, so that what the epilogue reads can be on its way during the main work:
+//   void NAME_early(const Args &a, Index i0, .., Kept &kept)
+//   void NAME(const Args &a, Index i0, .., const Kept &kept, const Wide<T> (&in)[lanes])
+void kernel_early_writer(Kernel *k, const char *name, Shape extents, int lanes);
+// The functions of kernels/reductions.cu, on the elements that the kernel's group reduces.
+void kernel_stages(Kernel *k, Shape extents, int lanes);
 
 // The most lanes, up to `most`, that divide `extent` in every run.
 int kernel_lanes(Kernel *k, Sym *extent, int most);
@@ -54,8 +62,16 @@ void kernel_next_step(Kernel *k);
 // Makes the step a library call on the operands that the caller then adds.
 Step *kernel_library_step(Kernel *k, const char *name, StepFunction *launch, const void *data);
 
-// ---- For emit.c
+// The row that would run the node if `row` were not there.
+const KernelOp *next_kernel_op(const Target *target, Graph *g, Node *node, const KernelOp *row);
+
+void build_reductions(Kernel *k);  // ops/rows.c
+
+// ---- For the code generator
 
 const char *kernel_word(Kernel *k, Operand operand);  // the argument's text
+// One that no other number shares, while there is room.
+const char *kernel_own_word(Kernel *k, Sym *number);
+const char *kernel_reach(Kernel *k, const Node *reach);  // the address of its slots
 const char *cuda_type(DType dtype);
 void kernel_note_size(Kernel *k, Sym *size);

@@ -28,6 +28,7 @@ typedef struct Placement {
   Node *anchor;  // of a stored node: the one whose kernel writes it, or NULL for a map
   Buffer *buffer, **several;
   int users;
+  struct Fusion *fusion;  // fusion.h; or NULL
 } Placement;
 
 typedef struct Scheduler {
@@ -40,6 +41,8 @@ typedef struct Scheduler {
   Sym *nested_bytes;
   bool is_body;     // of a loop
   Progress tracks;  // up to the last step of each
+  int reach_count;  // of OP_REACH nodes, which share one buffer
+  Buffer *reaches;
 } Scheduler;
 
 // ---- fusion.c

@@ -124,7 +124,7 @@ static bool can_fold(const Node *node) {
     case OP_GATHER: return true;
     case OP_REDUCE:
       return !dtype_is_half(node->dtype) && shape_count_now(&node->in[0]->shape) <= MAX_FOLDED;
-    default: return op_info[node->op].class == CLASS_MAP;
+    default: return op_info[node->op].class == CLASS_MAP && !op_info[node->op].decompose;
   }
 }
 

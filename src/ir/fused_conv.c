@@ -52,12 +52,12 @@ Node *conv_windows(Graph *g, const Node *conv, Node *x, int axis) {
   Sym *before = conv->attrs.conv.before[axis];
   Sym *after = sym_sub(g, conv_span(g, outputs, taps, stride, dilation),
                        sym_add(g, before, ir_dim(g, x, axis + 1)));
-  x = ir_pad(g, x, axis + 1, before, sym_max(g, after, sym_int(g, 0)), NULL);
+  Node *filler = conv->op == OP_INTEGER_CONV ? conv->in[2] : NULL;
+  x = ir_pad(g, x, axis + 1, before, sym_max(g, after, sym_int(g, 0)), filler);
   return ir_windows(g, x, axis + 1, outputs, taps, sym_int(g, stride), sym_int(g, dilation));
 }
 
-// For each group, the matrix of windows times the matrix of filters.
-Node *decompose_conv(Graph *g, Node *node) {
+Node *conv_window_matrices(Graph *g, const Node *node) {
   Node *x = node->in[0], *weight = node->in[1];
   int axes = ir_rank(x) - 2;
   int64_t perm[MAX_RANK] = {0};
@@ -71,9 +71,18 @@ Node *decompose_conv(Graph *g, Node *node) {
   Sym *rows = shape_product(g, &node->shape, 0, axes + 1),
       *taps = shape_product(g, &weight->shape, 1, axes + 1);
   x = ir_reshape(g, ir_transpose(g, x, perm), SHAPE(rows, taps, groups, channels));
-  x = ir_flatten(g, ir_move_axis(g, x, 2, 0), 2, 4);
-  weight = ir_reshape(g, weight,
-                      SHAPE(groups, sym_div(g, ir_dim(g, weight, 0), groups), ir_dim(g, x, 2)));
-  return ir_reshape(g, ir_move_axis(g, ir_matmul(g, x, ir_move_axis(g, weight, 1, 2)), 0, 1),
-                    node->shape);
+  return ir_flatten(g, ir_move_axis(g, x, 2, 0), 2, 4);
+}
+
+Node *conv_filter_matrices(Graph *g, const Node *node) {
+  Node *weight = node->in[1];
+  Sym *groups = sym_int(g, node->attrs.conv.groups);
+  Shape shape = SHAPE(groups, sym_div(g, ir_dim(g, weight, 0), groups),
+                      shape_product(g, &weight->shape, 1, ir_rank(weight)));
+  return ir_move_axis(g, ir_reshape(g, weight, shape), 1, 2);
+}
+
+Node *decompose_conv(Graph *g, Node *node) {
+  Node *products = ir_matmul(g, conv_window_matrices(g, node), conv_filter_matrices(g, node));
+  return ir_reshape(g, ir_move_axis(g, products, 0, 1), node->shape);
 }

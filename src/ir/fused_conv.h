@@ -5,3 +5,6 @@
 
 // `x`, with spatial axis `axis` of the node's input padded and split into outputs and taps.
 Node *conv_windows(Graph *g, const Node *conv, Node *x, int axis);
+// The factors of each group: [groups, output positions, depth] and [groups, depth, filters].
+Node *conv_window_matrices(Graph *g, const Node *node);
+Node *conv_filter_matrices(Graph *g, const Node *node);

@@ -11,6 +11,7 @@
 #include "ir/fused.h"
 #include "ir/gated_delta.h"
 #include "ir/packed_swiglu.h"
+#include "ir/quantized.h"
 #include "ir/recurrence.h"
 #include "ir/selective_scan.h"
 

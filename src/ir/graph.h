@@ -134,6 +134,9 @@ typedef union Attrs {
     int64_t bits;
   } unpack;
   struct {
+    int64_t is_dynamic;
+  } quantize;
+  struct {
     double scale;
     int64_t has_beta, normalizes, value_major, captured;
     double epsilon;

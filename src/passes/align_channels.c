@@ -7,8 +7,8 @@
 enum { FEW_CHANNELS = 8 };
 
 static int64_t missing_channels(Graph *g, const Node *conv) {
-  int64_t run = 16 / dtype_size(conv->dtype);
-  if (dtype_accumulator(conv->dtype) != F32) return 0;
+  int64_t run = 16 / dtype_size(conv->in[0]->dtype);
+  if (conv->dtype == F64) return 0;
   return (run - guard_value(g, ir_dim(g, conv->in[1], -1)) % run) % run;
 }
 
@@ -28,7 +28,7 @@ static Node *gather_taps(Rewriter *r, Node *conv) {
   gathered.attrs.conv.before[axis] = sym_int(g, 0);
   Node *x = ir_flatten(g, conv_windows(g, conv, conv->in[0], axis), rank - 1, rank + 1);
   weight = ir_unsqueeze(g, ir_flatten(g, weight, rank - 2, rank), -2);
-  return ir_rebuild(g, &gathered, (Node *[]){x, weight});
+  return ir_rebuild(g, &gathered, (Node *[]){x, weight, conv->in[conv->count - 1]});
 }
 
 static Node *with_zeros(Graph *g, Node *x, int64_t groups, int64_t count) {
@@ -48,10 +48,14 @@ static Node *pad_channels(Rewriter *r, Node *conv) {
     return NULL;
   return ir_rebuild(g, conv,
                     (Node *[]){with_zeros(g, conv->in[0], groups, missing),
-                               with_zeros(g, conv->in[1], 1, missing)});
+                               with_zeros(g, conv->in[1], 1, missing), conv->in[conv->count - 1]});
 }
 
 void align_channels(Graph *g, Region *region) {
-  static const Rule rules[] = {{OP_CONV, gather_taps}, {OP_CONV, pad_channels}, {0}};
+  static const Rule rules[] = {{OP_CONV, gather_taps},
+                               {OP_CONV, pad_channels},
+                               {OP_INTEGER_CONV, gather_taps},
+                               {OP_INTEGER_CONV, pad_channels},
+                               {0}};
   rewrite(g, region, rules, NULL);
 }

@@ -8,7 +8,8 @@
 static bool has_convolution(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
   FOR_EACH (node, order)
-    if ((*node)->op == OP_CONV || (node_region(*node) && has_convolution(g, node_region(*node))))
+    if ((*node)->op == OP_CONV || (*node)->op == OP_INTEGER_CONV ||
+        (node_region(*node) && has_convolution(g, node_region(*node))))
       return true;
   return false;
 }
@@ -19,10 +20,11 @@ static void arrange_convolutions(Graph *g, Region *region) {
   align_channels(g, region);
 }
 
-void pass_fuse(Graph *g, Region *region) {
+void pass_fuse(Graph *g, Region *region, Keeps *keeps, const void *context) {
   static void (*const fusions[])(Graph *, Region *) = {
-      fuse_scans,     fuse_packed,          fuse_unit_lengths, fuse_norms,
-      fuse_attention, arrange_convolutions, fuse_linears,      fuse_swiglu};
+      fuse_scans,           fuse_packed,  fuse_unit_lengths, fuse_norms,       fuse_attention,
+      arrange_convolutions, fuse_linears, fuse_swiglu,       arrange_quantized};
+  fuse_quantized(g, region, keeps, context);
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);
     region_verify(g, region);
@@ -30,7 +32,7 @@ void pass_fuse(Graph *g, Region *region) {
 }
 
 typedef struct {
-  bool (*keeps)(const void *context, Graph *g, Node *node);
+  Keeps *keeps;
   const void *context;
 } Wishes;
 
@@ -42,8 +44,7 @@ static Node *decompose(Rewriter *r, Node *node) {
   return info->decompose(r->g, node);
 }
 
-void pass_decompose(Graph *g, Region *region,
-                    bool (*keeps)(const void *context, Graph *g, Node *node), const void *context) {
+void pass_decompose(Graph *g, Region *region, Keeps *keeps, const void *context) {
   static const Rule rules[] = {{ANY_OP, decompose}, {0}};
   rewrite(g, region, rules, &(Wishes){keeps, context});
   region_verify(g, region);

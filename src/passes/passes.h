@@ -3,9 +3,14 @@
 
 #include "ir/graph.h"
 
+// Whether a back end runs, as it is, a node that could also be decomposed.
+typedef bool Keeps(const void *context, Graph *g, Node *node);
+
 // Finds the fused nodes in what exporters spell out.
-void pass_fuse(Graph *g, Region *region);
 void fuse_scans(Graph *g, Region *region);
+void pass_fuse(Graph *g, Region *region, Keeps *keeps, const void *context);
+void fuse_quantized(Graph *g, Region *region, Keeps *keeps, const void *context);
+void arrange_quantized(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
@@ -22,5 +27,4 @@ typedef void ComputeConstants(void *context, NodeList values, const uint64_t *ke
 void pass_hoist(Graph *g, Region *region, ComputeConstants *compute, void *context);
 
 // Decomposes each node that has a decomposition and that `keeps` does not want.
-void pass_decompose(Graph *g, Region *region,
-                    bool (*keeps)(const void *context, Graph *g, Node *node), const void *context);
+void pass_decompose(Graph *g, Region *region, Keeps *keeps, const void *context);

@@ -154,7 +154,11 @@ static void compile(void *context) {
   set_arguments(plan, false);
   region_verify(g, &plan->region);
   // A spelled-out norm needs float32 statistics to be right in half precision, fused or not.
-  (backend->options.enable_compile ? pass_fuse : fuse_norms)(g, &plan->region);
+  if (backend->options.enable_compile) {
+    pass_fuse(g, &plan->region, backend->methods->keeps, backend);
+  } else {
+    fuse_norms(g, &plan->region);
+  }
   const char *dump_path = backend->options.dump_ir;
   Text dump = {.arena = g->arena};
   if (*dump_path) {

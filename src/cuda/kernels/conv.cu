@@ -49,6 +49,7 @@ struct Fetcher {
   Index first, steps;  // the team's slabs
   Index filter, last_filter;
   Place windows[OWN_ROWS];
+  u32 filler;  // four times the byte that pads an integer input
 
   __forceinline__ Index depth_of(Index step) const {
     return (first + step) * SLAB + threadIdx.x % 8 * (SLAB / 8);
@@ -77,12 +78,23 @@ struct Fetcher {
     EACH (i, OWN_ROWS) {
       const u32 address = to + stage + i * ROWS_AT_ONCE * 128;
       const T *from = INPUT + Index(windows[i].offset + reach.offset);
+      if (sizeof(T) == 1 && (PADDED_Z || PADDED_Y || PADDED_X) && !(reach.inside >> i & 1)) {
+        *(uint4 *)__cvta_shared_to_generic(address) = {filler, filler, filler, filler};
+        continue;
+      }
       // Taps that share lines of memory share them in L1.
       if (TAPS > 1 && INPUTS < SLAB) copy_async_cached(address, from, reach.inside >> i & 1);
       if (TAPS == 1 || INPUTS >= SLAB) copy_async(address, from, reach.inside >> i & 1);
     }
   }
 };
+
+template <class Byte>
+__forceinline__ u32 filler_word(const Args &a) {
+  Byte filler[1];
+  read_filler(a, 0, filler);
+  return u8(filler[0]) * 0x01010101u;
+}
 
 // Has the compiler compute a value here, where it would wait until the value is needed.
 template <class Value>
@@ -134,17 +146,17 @@ __forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetch
 }
 
 // Leaves the block's sums at the start of `shared`, for a barrier to publish.
-__forceinline__ void store_sums(Sums &sums, float *shared) {
+__forceinline__ void store_sums(Sums &sums, Total *shared) {
   const auto each_pair = [&](u32 number, auto act) {
-    float *own = shared + number * (TEAM_BYTES / 4) + member() % 4 * 2 +
+    Total *own = shared + number * (TEAM_BYTES / 4) + member() % 4 * 2 +
                  (member() / 32 * 16 + member() % 32 / 4) * SUM_STRIDE;
     EACH (i, BLOCKS_M * 2)
       EACH (j, BLOCKS_N)
         act(own + (i / 2 * WARPS * 16 + i % 2 * 8) * SUM_STRIDE + j * 8,
             sums[i / 2][j] + i % 2 * 2);
   };
-  const auto put = [](float *to, float *pair) { store(to, 0, Lanes<float, 2>{pair[0], pair[1]}); };
-  const auto add = [](float *from, float *pair) {
+  const auto put = [](Total *to, Total *pair) { store(to, 0, Lanes<Total, 2>{pair[0], pair[1]}); };
+  const auto add = [](Total *from, Total *pair) {
     const auto other = load<2>(from, 0);
     EACH (e, 2) pair[e] += other.lanes[e];
   };
@@ -222,17 +234,17 @@ constexpr int ROUNDS = (TILE_M + DOWN - 1) / DOWN;
 // Finishes `rows` rows from `top`. Several go through the epilogue before any is stored, and
 // without branches, so that its loads are in flight together.
 template <int BATCH>
-__forceinline__ void finish(const Args &a, const float *shared, int blocks, int share, Index top,
+__forceinline__ void finish(const Args &a, const Total *shared, int blocks, int share, Index top,
                             int rows, Index column) {
 #pragma unroll 1
   for (int first = threadIdx.x / ACROSS; first < rows; first += BATCH * DOWN) {
-    float totals[BATCH][LANES] = {};
+    Total totals[BATCH][LANES] = {};
 #pragma unroll 2
     for (int block = 0; block < blocks; block++)
       EACH (i, BATCH) {
         const int row = min(first + i * DOWN, rows - 1);
         const int place = SPLITS && block != blockIdx.y ? INBOX_AT / sizeof(float) : 0;
-        const float *from = shared + place + (block * share + row) * SUM_STRIDE;
+        const Total *from = shared + place + (block * share + row) * SUM_STRIDE;
         const auto sum = load<LANES>(from, threadIdx.x % ACROSS);
         EACH (lane, LANES) totals[i][lane] += sum.lanes[lane];
       }
@@ -257,7 +269,7 @@ __forceinline__ void finish(const Args &a, const float *shared, int blocks, int 
 
 extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
     conv(const __grid_constant__ Args a) {
-  extern __shared__ __align__(1024) float shared[];
+  extern __shared__ __align__(1024) Total shared[];
   constexpr Index TILES_ACROSS = (OUTPUTS + TILE_N - 1) / TILE_N;
   const u32 base = shared_address(shared), stages = base + team() * TEAM_BYTES, row = member() / 8;
   const u32 blocks = SPLITS ? gridDim.y : 1, rank = SPLITS ? blockIdx.y : 0;
@@ -287,6 +299,7 @@ extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
   }
   if (blocks > 1) expect_sums(base, share);
   if (CONSTANT_WEIGHTS) await_inputs();
+  if constexpr (sizeof(T) == 1) fetcher.filler = filler_word<T>(a);
 
   EACH (s, STAGES) {
     if (s < fetcher.steps) fetcher.inputs(a, reaches[s], s * STAGE_BYTES);

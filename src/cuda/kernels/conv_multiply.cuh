@@ -10,7 +10,8 @@ constexpr int THREADS = 32 * WARPS, BLOCKS_M = TILE_M / WARPS / 16, BLOCKS_N = T
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * 128;
 constexpr int OWN_FILTERS = (TILE_N * 8 + THREADS - 1) / THREADS;
 
-using Sums = float[BLOCKS_M][BLOCKS_N][4];
+using Total = Accumulator<T>;
+using Sums = Total[BLOCKS_M][BLOCKS_N][4];
 
 // A block has TEAMS teams of THREADS threads. Each has its own stages, and a part of the depth.
 __forceinline__ u32 member() { return TEAMS > 1 ? threadIdx.x % THREADS : threadIdx.x; }
@@ -44,7 +45,7 @@ struct Multiplier {
   Sums sums, partial;
 
   __forceinline__ auto &target(int i) {
-    return reinterpret_cast<float(&)[BLOCKS_N * 4]>(EXACT ? partial[i] : sums[i]);
+    return reinterpret_cast<Total(&)[BLOCKS_N * 4]>(EXACT ? partial[i] : sums[i]);
   }
 
   // The low parts of the columns alternate between two places behind the stages.
@@ -97,8 +98,9 @@ struct Multiplier {
   }
 
   // Floats are split in registers.
+  template <class F>
   __forceinline__ void multiply_floats(u32 stage, Index step) {
-    static_assert(!same_type<T, float> || BLOCKS_M == 1);
+    static_assert(!same_type<T, F> || BLOCKS_M == 1);
     Fragment<4> rows[4];
     EACH (k, 4) {
       u32 whole[4];
@@ -111,22 +113,22 @@ struct Multiplier {
     wgmma_begin();
     if constexpr (EXACT)
       EACH (k, 4) {
-        wgmma<float>(target(0), rows[k].low, tile_descriptor(high, k), k > 0);
-        wgmma<float>(target(0), rows[k].high, tile_descriptor(low_columns(step), k));
+        wgmma<F>(target(0), rows[k].low, tile_descriptor(high, k), k > 0);
+        wgmma<F>(target(0), rows[k].high, tile_descriptor(low_columns(step), k));
       }
-    EACH (k, 4) wgmma<float>(target(0), rows[k].high, tile_descriptor(high, k));
+    EACH (k, 4) wgmma<F>(target(0), rows[k].high, tile_descriptor(high, k));
   }
 
   __forceinline__ void multiply(u32 stage, Index step) {
     if constexpr (same_type<T, float>) {
-      multiply_floats(stage, step);
+      multiply_floats<T>(stage, step);
     } else {
       const u32 rows = stages + stage + __shfl_sync(~0u, member() / 128, 0) * 64 * 128;
       wgmma_begin();
       EACH (k, 4)
         EACH (i, BLOCKS_M)
-          wgmma<T>(target(i), tile_descriptor(rows + i * WARPS * 16 * 128, k),
-                   tile_descriptor(stages + stage + TILE_M * 128, k));
+          wgmma<T, W>(target(i), tile_descriptor(rows + i * WARPS * 16 * 128, k),
+                      tile_descriptor(stages + stage + TILE_M * 128, k));
     }
     wgmma_commit();
   }
@@ -148,7 +150,7 @@ struct Multiplier {
     const auto columns = [&](u32(&out)[4], int j, int k) {
       load_rows(out, stages + stage, TILE_M + j * 16, k);
     };
-    multiply_step<T, T, EXACT, 4>(sums, rows, columns);
+    multiply_step<T, W, EXACT, 4>(sums, rows, columns);
   }
 };
 #endif

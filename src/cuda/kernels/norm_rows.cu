@@ -9,7 +9,7 @@ __forceinline__ float divide(float sum, float count) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) norm_rows(const __grid_constant__ Args a) {
-  Row row{a};
+  Row row{{a}};
   constexpr bool LOADS_EARLY = HAS_ROOM && HELD;
   float scales[HELD ? HELD : 1][LANES], shifts[HELD ? HELD : 1][LANES];
   const auto read_vectors = [&](int i, Index group) {

@@ -258,6 +258,77 @@ __forceinline__ T op_rem(T x, T y) {
     return divides_oddly(y) ? 0 : x % y;
 }
 
+// OP_QUANTIZE, without branches or conversions. The quotient is that of a true division, as x is
+// first brought within the range. An IS_DYNAMIC scale may be too small for that, until it is
+// raised.
+template <class T, bool IS_DYNAMIC>
+struct Quantizer {
+  static constexpr float ROUNDER = 0x1.8p23f, LOWEST = same_type<T, i8> ? -128 : 0;
+  float raise, scale, zero, inverse;
+
+  __forceinline__ Quantizer(float given, float zero)
+      : raise(IS_DYNAMIC && given < 0x1p-100f ? 0x1p64f : 1), scale(given * raise), zero(zero) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
+    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
+  }
+
+  // The number of steps from the zero point, plus ROUNDER, which leaves it in the low bits.
+  __forceinline__ float steps(float x) const {
+    x = fminf(fmaxf(x * raise, (LOWEST - zero) * scale), (LOWEST + 255 - zero) * scale);
+    const float rough = x * inverse;
+    return __fadd_rn(fmaf(fmaf(-rough, scale, x), inverse, rough), ROUNDER);
+  }
+
+  __forceinline__ float level(float x) const { return steps(x) - (ROUNDER - zero); }
+  __forceinline__ T byte(float x) const { return T(__float_as_uint(steps(x) + zero)); }
+};
+
+// ---- OP_REACH. Its two numbers are never negative, so they order as integers, and atomics give
+// the same bits in any order. Multiprocessors spread over several slots, which start as zeros.
+
+constexpr int REACH_SLOTS = 8;
+
+struct Reaches {
+  struct alignas(128) {
+    i32 sides[2];
+  } slots[REACH_SLOTS];
+};
+
+__forceinline__ float load_reach(const Reaches *reaches, u32 side) {
+  i32 most = 0;
+  EACH (i, REACH_SLOTS) {
+    const auto slot = load<2>(reaches->slots[i].sides, 0);
+    most = max(most, side ? slot.lanes[1] : slot.lanes[0]);
+  }
+  return __int_as_float(most);
+}
+
+// In a large tensor most elements set no record, and it pays to look first.
+template <int COUNT>
+__forceinline__ void note_reach(Reaches *reaches, const Lanes<float, COUNT> &x, u64 elements) {
+  i32 above = 0, below = 0;
+  EACH (i, COUNT) {
+    above = max(above, __float_as_int(x.lanes[i]));
+    below = max(below, i32(__float_as_uint(x.lanes[i]) ^ 0x80000000));
+  }
+  u32 multiprocessor, lane;
+  asm("mov.u32 %0, %%smid;\nmov.u32 %1, %%laneid;" : "=r"(multiprocessor), "=r"(lane));
+  i32 *sides = reaches->slots[multiprocessor % REACH_SLOTS].sides;
+  if (elements > 1 << 19) {
+    const auto seen = load<2>(sides, 0);
+    if (above <= seen.lanes[0] && below <= seen.lanes[1]) return;
+  }
+  const auto raise = [](i32 *side, i32 value) {
+    asm volatile("red.relaxed.gpu.global.max.s32 [%0], %1;" ::"l"(side), "r"(value));
+  };
+  const u32 active = __activemask(), first = __ffs(active) - 1, last = 31 - __clz(active);
+  above = __reduce_max_sync(active, above), below = __reduce_max_sync(active, below);
+  if (lane == first || lane == last) raise(sides + (lane != first), lane == first ? above : below);
+  if (first == last) raise(sides + 1, below);
+}
+
+// ---- Reductions
+
 // Combines a value over each run of `WIDTH` lanes of a warp. All lanes get the same bits.
 template <int WIDTH, class Combine>
 __forceinline__ float warp_combine(float x, Combine combine) {

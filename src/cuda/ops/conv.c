@@ -79,7 +79,8 @@ static void define_convolution(Kernel *k, const Geometry *c, int lanes) {
   Graph *g = k->g;
   Node *node = k->node;
   Sym *channels = sym_int(g, c->groups * c->outputs);
-  kernel_type(k, "T", node->dtype);
+  kernel_type(k, "T", node->in[0]->dtype);
+  kernel_type(k, "W", node->in[1]->dtype);
   kernel_size(k, "GROUPS", sym_int(g, c->groups));
   kernel_size(k, "INPUTS", sym_int(g, c->inputs));
   kernel_size(k, "OUTPUTS", sym_int(g, c->outputs));
@@ -123,14 +124,14 @@ enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8 };
 
 static bool accepts_product(const Target *target, Graph *g, Node *node) {
   (void)target;
-  return dtype_accumulator(node->dtype) == F32 &&
-         geometry_of(g, node).inputs * dtype_size(node->dtype) % 16 == 0;
+  return (dtype_accumulator(node->dtype) == F32 || node->op == OP_INTEGER_CONV) &&
+         geometry_of(g, node).inputs * dtype_size(node->in[0]->dtype) % 16 == 0;
 }
 
 static bool is_hopper(const Kernel *k) { return k->target->gpu->architecture == 90; }
 
 static int64_t slab_count(const Kernel *k, const Geometry *c) {
-  return ceil_div(c->depth * dtype_size(k->node->dtype), SLAB_BYTES);
+  return ceil_div(c->depth * dtype_size(k->node->in[0]->dtype), SLAB_BYTES);
 }
 
 // The narrowest tile that covers a group's outputs as often as `tile` does, and suits the depth.
@@ -259,7 +260,9 @@ static void build_product(Kernel *k) {
   for (int i = 0; i < MAX_CONV_AXES; i++)
     is_pointwise &= c.stride[i] == 1 && !is_padded(g, &c, i) && sym_same(c.in[i], c.out[i]);
   chain_weights(k);
-  define_convolution(k, &c, kernel_lanes(k, sym_int(g, c.outputs), 16 / dtype_size(dtype)));
+  define_convolution(k, &c, kernel_lanes(k, sym_int(g, c.outputs), dtype == F32 ? 4 : 8));
+  kernel_reader(k, "read_filler", dtype == I32 ? k->node->in[2] : ir_int(g, U8, 0),
+                SHAPE(sym_int(g, 1)), 1);
   kernel_size(k, "ROWS", c.rows);
   kernel_define(k, "IS_POINTWISE", "%d", is_pointwise);
   kernel_define(k, "EXACT", "%d", product_is_exact(k->target, k->node));
@@ -312,6 +315,7 @@ static void build_direct(Kernel *k) {
 
 const KernelOp conv_kernels[] = {
     {OP_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true},
+    {OP_INTEGER_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true},
     {OP_CONV, accepts_direct, build_direct, .in_memory = 3, .has_epilogue = true},
     {0},
 };

@@ -2,6 +2,7 @@
 // of the operands are read in place.
 //
 // Floor: the arithmetic, or one pass over the operands and the result.
+#include "cuda/fusion.h"
 #include "cuda/product.h"
 
 // An operand as [batches, outer, inner], where the inner axis is the one that is dense in memory.
@@ -53,6 +54,17 @@ static const char *batch_text(Kernel *k, const Node *x) {
   return text;
 }
 
+// Whether `x` holds bytes less their zero point, which float16 holds exactly.
+static bool is_centered_bytes(Graph *g, Node *x) {
+  while (op_info[x->op].class == CLASS_VIEW) x = x->in[0];
+  Quantized q;
+  return x->op != OP_MUL && x->op != OP_DEQUANTIZE && match_dequantized(g, x, &q);
+}
+
+static bool multiplies_bytes(Graph *g, const Node *node) {
+  return node->count == 2 && is_centered_bytes(g, node->in[0]) && is_centered_bytes(g, node->in[1]);
+}
+
 // Defines what kernels/matmul.cuh needs and the epilogue, and with `in_runs` wide readers too.
 static void define_operands(Kernel *k, const Product *p, bool in_runs) {
   static const struct {
@@ -60,13 +72,15 @@ static void define_operands(Kernel *k, const Product *p, bool in_runs) {
   } names[] = {{"LEFT_BATCH(batch)", "LEFT_ACROSS", "LEFT_RUN", "left_element", "read_left"},
                {"RIGHT_BATCH(batch)", "RIGHT_ACROSS", "RIGHT_RUN", "right_element", "read_right"}};
   int lanes = define_product(k, in_runs ? 2 : 1);
+  bool is_narrowed = multiplies_bytes(k->g, k->node);
+  kernel_define(k, "IS_NARROWED", "%d", is_narrowed);
   for (int side = 0; side < 2; side++) {
     Matrices x = operand_matrices(k, p, side);
     kernel_define(k, names[side].batch, "%s", batch_text(k, x.node));
     kernel_define(k, names[side].across, "%d", x.is_across);
     kernel_reader(k, names[side].element, x.node, x.extents, 1);
     if (!in_runs) continue;
-    int run = kernel_lanes(k, x.extents.dim[2], 16 / dtype_size(x.node->dtype));
+    int run = kernel_lanes(k, x.extents.dim[2], is_narrowed ? 8 : 16 / dtype_size(x.node->dtype));
     kernel_define(k, names[side].run, "%d", run);
     kernel_reader(k, names[side].reader, x.node, x.extents, run);
   }
@@ -93,7 +107,8 @@ static void add_tensor_variant(Kernel *k, const Product *p, Tile tile, Sym *cond
 static void build_matmul(Kernel *k) {
   Graph *g = k->g;
   Product p = product_of(g, k->node);
-  bool on_tensor_cores = product_suits_tensor_cores(k->target, g, k->node);
+  bool on_tensor_cores =
+      multiplies_bytes(g, k->node) || product_suits_tensor_cores(k->target, g, k->node);
   define_operands(k, &p, on_tensor_cores);
   if (!on_tensor_cores) {
     kernel_variant(k, (Variant){.name = "matmul", .grid = {tile_count(g, &p, 64, 64)}, 256});

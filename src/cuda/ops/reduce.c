@@ -71,7 +71,7 @@ static void add_variant(Kernel *k, const char *name, Sym *condition, int parts, 
                               THREADS});
 }
 
-static void build_reduce(Kernel *k) {
+static void build_alone(Kernel *k) {
   Graph *g = k->g;
   Node *node = k->node;
   Layout layout = lay_out(
@@ -105,8 +105,26 @@ static void build_reduce(Kernel *k) {
   add_variant(k, "reduce_partials", NULL, 32, blocks_for(g, outputs, 32), is_split);
 }
 
+static void build_reduce(Kernel *k) { (k->group ? build_reductions : build_alone)(k); }
+
+// Only for a tensor that no kernel of ours stores, such as an input.
+static void build_reach(Kernel *k) {
+  Graph *g = k->g;
+  Node *x = k->node->in[0];
+  int lanes = kernel_lanes(k, ir_size(g, x), 4);
+  Sym *groups = sym_div(g, ir_size(g, x), sym_int(g, lanes));
+  kernel_size(k, "GROUPS", groups);
+  kernel_define(k, "LANES", "%d", lanes);
+  kernel_input(k, "INPUT", x);
+  kernel_define(k, "REACHES", "(%s)", kernel_reach(k, k->node));
+  kernel_variant(k, (Variant){.name = "reach",
+                              .grid = {sym_ceil_div(g, groups, sym_int(g, THREADS))},
+                              .threads = THREADS});
+}
+
 const KernelOp reduce_kernels[] = {
+    {OP_REACH, NULL, build_reach, .in_memory = 1},
     {OP_REDUCE, NULL, build_reduce, .has_epilogue = true},
-    {OP_ARGMAX, NULL, build_reduce, .has_epilogue = true},
+    {OP_ARGMAX, NULL, build_alone, .has_epilogue = true},
     {0},
 };

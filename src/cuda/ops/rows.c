@@ -1,8 +1,10 @@
-// Norms and softmax: a group of threads for each row. What leads up to a row (embedding lookups, a
-// residual sum) is computed as it is read, and what follows as it is written.
+// Norms, softmax and any other reductions over the same rows: some threads for each row. What leads
+// up to a row (embedding lookups, a residual sum) is computed as it is read, and what follows as it
+// is written.
 //
 // Floor: one read and one write of the tensor; for a few rows, one launch and one trip to L2. There
 // a thread takes as little as it can, and has its weights before its input is ready.
+#include "cuda/fusion.h"
 #include "cuda/kernel.h"
 
 // A thread keeps this many elements in registers at most. Longer rows are read once for each pass.
@@ -14,6 +16,7 @@ typedef struct {
   const char *name;
   Sym *rows;
   int lanes;
+  int least_rows;  // in a block
 } Rows;
 
 static bool accepts(const Target *target, Graph *g, Node *node) {
@@ -23,7 +26,7 @@ static bool accepts(const Target *target, Graph *g, Node *node) {
 
 static void add_variant(const Rows *r, Sym *condition, int row_threads, int64_t held, int parts) {
   Graph *g = r->k->g;
-  int threads = (int)max64(1, BLOCK_THREADS / row_threads) * row_threads;
+  int threads = (int)max64(max64(1, r->least_rows), BLOCK_THREADS / row_threads) * row_threads;
   bool has_room = held * r->lanes <= (threads > 256 ? 8 : 24);  // for a norm's scale and shift
   const char *defines = arena_format(
       g->arena,
@@ -68,24 +71,33 @@ static void add_cluster_variant(const Rows *r, Sym *width) {
   add_variant(r, pays, LONG_THREADS, sym_is_constant(width) ? held : 0, CLUSTER_BLOCKS);
 }
 
+static void define_rows(Rows r, Sym *groups) {
+  kernel_size(r.k, "ROWS", r.rows);
+  kernel_size(r.k, "GROUPS", groups);
+  kernel_define(r.k, "LANES", "%d", r.lanes);
+}
+
+static void add_variants(Rows r, Sym *width) {
+  Graph *g = r.k->g;
+  add_cluster_variant(&r, width);
+  if (sym_is_constant(width)) {
+    add_static_variants(&r, width->value / r.lanes);
+    return;
+  }
+  for (int threads = 32; threads <= 256; threads *= 8)
+    add_variant(&r, sym_less(g, width, sym_int(g, threads * 8 + 1)), threads, 8 / r.lanes, 1);
+  add_variant(&r, NULL, LONG_THREADS, 0, 1);
+}
+
 static void build_rows(Kernel *k, const char *name, int lanes) {
   Graph *g = k->g;
   Node *x = k->node->in[0];
   Rows r = {k, name, shape_product(g, &x->shape, 0, ir_rank(x) - 1), lanes};
-  Sym *width = ir_dim(g, x, -1), *groups = sym_div(g, width, sym_int(g, lanes));
-  kernel_size(k, "ROWS", r.rows);
-  kernel_size(k, "GROUPS", groups);
-  kernel_define(k, "LANES", "%d", lanes);
+  Sym *width = ir_dim(g, x, -1);
+  define_rows(r, sym_div(g, width, sym_int(g, lanes)));
   kernel_reader(k, "read", x, SHAPE(r.rows, width), lanes);
   kernel_writer(k, "write", SHAPE(r.rows, width), lanes);
-  add_cluster_variant(&r, width);
-  if (sym_is_constant(groups)) {
-    add_static_variants(&r, groups->value);
-    return;
-  }
-  for (int threads = 32; threads <= 256; threads *= 8)
-    add_variant(&r, sym_less(g, width, sym_int(g, threads * 8 + 1)), threads, 8 / lanes, 1);
-  add_variant(&r, NULL, LONG_THREADS, 0, 1);
+  add_variants(r, width);
 }
 
 static int row_lanes(Kernel *k) { return kernel_lanes(k, ir_dim(k->g, k->node, -1), 4); }
@@ -107,6 +119,52 @@ static void build_norm(Kernel *k) {
   kernel_define(k, "CENTERED", "%d", (int)node->attrs.norm.centered);
   kernel_float(k, "EPSILON", node->attrs.norm.epsilon);
   build_rows(k, "norm_rows", row_lanes(k));
+}
+
+// Rows that run down the tensor. Those of a block lie side by side, so that a warp reads whole
+// lines.
+static void add_column_variant(Rows r, Sym *length) {
+  enum { HELD_GROUPS = 4, LIKELY_LENGTH = 128 };
+  int64_t likely = sym_is_constant(length) ? length->value : LIKELY_LENGTH;
+  int side_by_side = 32 / r.lanes, row_threads = 1;
+  while (row_threads * HELD_GROUPS < likely && row_threads * side_by_side < LONG_THREADS)
+    row_threads *= 2;
+  r.least_rows = side_by_side;
+  add_variant(&r, NULL, row_threads, sym_is_constant(length) ? ceil_div(likely, row_threads) : 0,
+              1);
+}
+
+static void define_combining(Kernel *k) {
+  Text combine = {.arena = k->g->arena}, neutral = {.arena = k->g->arena};
+  for (int i = 0; i < k->group->reductions.count; i++) {
+    Op op = (Op)k->group->reductions.items[i]->attrs.reduce.combine;
+    text_add(&combine, "STAGE == %d ? op_%s(x, y) : ", i, op_info[op].name);
+    text_add(&neutral, "STAGE == %d ? %s : ", i,
+             op == OP_ADD   ? "0"
+             : op == OP_MUL ? "1"
+             : op == OP_MIN ? "INFINITY"
+                            : "-INFINITY");
+  }
+  kernel_define(k, "STAGES", "%d", k->group->reductions.count);
+  kernel_define(k, "COMBINED", "(%s0)", combine.chars);
+  kernel_define(k, "NEUTRAL", "(%s0)", neutral.chars);
+}
+
+void build_reductions(Kernel *k) {
+  Graph *g = k->g;
+  Run run = k->group->run;
+  bool is_across = !sym_is(run.inner, 1);
+  int lanes = kernel_lanes(k, is_across ? run.inner : run.length, 4);
+  Sym *groups = sym_div(g, is_across ? run.inner : run.length, sym_int(g, lanes));
+  Rows r = {k, "reductions", is_across ? sym_mul(g, run.outer, groups) : run.outer, lanes};
+  define_rows(r, is_across ? run.length : groups);
+  define_combining(k);
+  kernel_define(k, "OWN", "%d", is_across ? lanes : 1);
+  kernel_define(k, "WRITES_ELEMENTS", "%d", k->group->writes_elements);
+  if (is_across) kernel_size(k, "ACROSS", groups);
+  kernel_stages(
+      k, is_across ? SHAPE(run.outer, run.length, run.inner) : SHAPE(run.outer, run.length), lanes);
+  (is_across ? add_column_variant : add_variants)(r, run.length);
 }
 
 const KernelOp rows_kernels[] = {

@@ -33,7 +33,9 @@ static void lower_quantize_linear(Lowering *l) {
   Node *x = ir_div(g, ir_cast(g, input(l, 0), precision), scale);
   Node *zero_point = parameter(l, 2, axis, block);
   if (!storage_is_float(dtype)) {
-    output(l, 0, round_and_saturate(g, x, zero_point, dtype));
+    output(l, 0,
+           precision == F32 ? quantize(g, input(l, 0), scale, zero_point, dtype)
+                            : round_and_saturate(g, x, zero_point, dtype));
     return;
   }
   // The standard has a zero point of float8 be zero, and adding it would lose the sign of -0.
