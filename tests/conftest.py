@@ -10,6 +10,11 @@ pytest.register_assert_rewrite("harness")
 
 import harness  # noqa: E402
 
+import metal  # noqa: E402
+
+if os.environ.get("ONNXRUNTIME_EP_MLX_TEST_CAPABILITIES") == "metal":
+    os.environ["ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR"] = metal.emulator()
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -7,9 +7,11 @@
 
 namespace dist = mx::distributed;
 
+#ifndef __APPLE__
 // Our copy of MLX's CPU build writes here in place of std::cerr.
 __attribute__((visibility("default")))
 std::ostream ort_mlx_log(std::getenv("MLX_RING_VERBOSE") ? std::cerr.rdbuf() : nullptr);
+#endif
 
 namespace {
 
