@@ -26,13 +26,14 @@ static bool is_private(const struct stat *info) {
   return info->st_uid == geteuid() && !(info->st_mode & (S_IWGRP | S_IWOTH));
 }
 
-char *cache_folder(const char *name) {
+// Made if need be; NULL if there is none that is private. The caller frees the path.
+static char *cache_folder(void) {
   const char *chosen = variable("ONNXRUNTIME_EP_MLX_CACHE_DIR"), *xdg = variable("XDG_CACHE_HOME"),
              *home = variable("HOME");
   char *path = NULL;
-  int length = chosen ? asprintf(&path, "%s/%s", chosen, name)
-               : xdg  ? asprintf(&path, "%s/onnxruntime-ep-mlx/%s", xdg, name)
-               : home ? asprintf(&path, "%s/.cache/onnxruntime-ep-mlx/%s", home, name)
+  int length = chosen ? asprintf(&path, "%s/kernels", chosen)
+               : xdg  ? asprintf(&path, "%s/onnxruntime-ep-mlx/kernels", xdg)
+               : home ? asprintf(&path, "%s/.cache/onnxruntime-ep-mlx/kernels", home)
                       : -1;
   if (length < 0) return NULL;
   for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
@@ -47,7 +48,7 @@ char *cache_folder(const char *name) {
 }
 
 static bool entry_path(const char *key, char *out_path) {
-  char *folder = cache_folder("kernels");
+  char *folder = cache_folder();
   bool fits = folder && snprintf(out_path, PATH_MAX, "%s/%016" PRIx64, folder,
                                  hash_bytes(0, key, strlen(key))) < PATH_MAX;
   free(folder);

@@ -4,10 +4,6 @@
 
 #include <stddef.h>
 
-// The folder `name` of the cache, made if need be; NULL if there is none that is private.
-// The caller frees the path.
-char *cache_folder(const char *name);
-
 // What was stored for exactly this key, which the caller frees; or NULL.
 void *disk_cache_load(const char *key, size_t *out_size);
 void disk_cache_store(const char *key, const void *data, size_t size);
