@@ -5,6 +5,7 @@
 
 #include "base/counters.h"
 #include "base/explanation.h"
+#include "cuda/decoding.h"
 #include "cuda/frame.h"
 #include "cuda/pinned.h"
 #include "ir/variables.h"
@@ -52,7 +53,11 @@ static void build_executable(void *context) {
   Region *region = arena_copy(c->g->arena, c->region, sizeof *region);
   region->results.items =
       arena_copy(c->g->arena, region->results.items, region->results.count * sizeof(Node *));
-  if (schedule_uses_kernels(c->target, c->g, region)) adapt_to_kernels(c->g, region);
+  if (schedule_uses_kernels(c->target, c->g, region)) {
+    fuse_thin_linears(c->g, c->target, region);
+    fuse_appends(c->g, c->target, region);
+    adapt_to_kernels(c->g, region);
+  }
   c->executable->schedule = schedule_create(c->g, c->target, region, INT_MAX, modules);
   c->executable->is_read = region_variables(c->g, region);
   arena_check(c->g->arena, modules_load(modules->items, modules->count));

@@ -21,17 +21,30 @@ Node *ir_cached_attention(Graph *g, CachedAttention a) {
   a.first = ir_reshape(g, a.first, SHAPE(dim[0]));
   a.lengths = ir_reshape(g, a.lengths, SHAPE(dim[0]));
   if (a.sinks) a.sinks = ir_reshape(g, a.sinks, SHAPE(dim[2]));
-  Node *in[] = {a.query, a.keys,  a.values,   a.first,     a.lengths,
-                a.table, a.sinks, a.new_keys, a.new_values};
+  Node *in[] = {
+      a.query,       a.keys,     a.values,     a.first,           a.lengths,      a.table,
+      a.sinks,       a.new_keys, a.new_values, a.norms[0].scaled, a.norms[0].raw, a.norms[1].scaled,
+      a.norms[1].raw};
   for (int i = 0; i < CACHED_OPERANDS; i++) in[i] = in[i] ? in[i] : a.first;
-  return ir_node(
-      g, &(Node){OP_CACHED_ATTENTION, a.query->dtype,
-                 SHAPE(dim[0], dim[1], dim[2], ir_dim(g, a.values, 3)), CACHED_OPERANDS, in,
-                 .attrs.cached_attention = {a.longest, a.scale, a.softcap, a.window, a.causal}});
+  return ir_node(g,
+                 &(Node){OP_CACHED_ATTENTION, a.query->dtype,
+                         SHAPE(dim[0], dim[1], dim[2], ir_dim(g, a.values, 3)), CACHED_OPERANDS, in,
+                         .attrs.cached_attention = {a.longest,
+                                                    a.scale,
+                                                    a.softcap,
+                                                    a.window,
+                                                    a.causal,
+                                                    {a.norms[0].epsilon, a.norms[1].epsilon}}});
 }
 
 static Node *optional(const Node *node, int index) {
   return node->in[index] == node->in[CACHED_FIRST] ? NULL : node->in[index];
+}
+
+static LateNorm late_norm(const Node *node, int which) {
+  return (LateNorm){optional(node, CACHED_NORMS + 2 * which),
+                    optional(node, CACHED_NORMS + 2 * which + 1),
+                    node->attrs.cached_attention.epsilons[which]};
 }
 
 CachedAttention cached_attention_of_node(const Node *node) {
@@ -44,6 +57,7 @@ CachedAttention cached_attention_of_node(const Node *node) {
                            optional(node, CACHED_SINKS),
                            optional(node, CACHED_NEW_KEYS),
                            optional(node, CACHED_NEW_VALUES),
+                           {late_norm(node, 0), late_norm(node, 1)},
                            node->attrs.cached_attention.longest,
                            node->attrs.cached_attention.scale,
                            node->attrs.cached_attention.softcap,

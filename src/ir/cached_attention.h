@@ -3,6 +3,13 @@
 
 #include "ir/fused.h"
 
+// Another way to heads that were normalised and then rotated, which needs no kernel for the norm:
+// `scaled`, of float32, divided by the root of the mean square of each head of `raw`.
+typedef struct LateNorm {
+  Node *scaled, *raw;
+  double epsilon;
+} LateNorm;
+
 // Query i of an entry stands at position first + i. It sees the keys below the entry's length that
 // its window and `causal` allow, and gives zeros if there are none. Other rows may hold anything.
 // With a table, a query at or past the length is padding, and may give anything.
@@ -17,6 +24,7 @@ typedef struct CachedAttention {
   // NULL, or [batch, queries, key heads, size]: a promise that each cache is an OP_SCATTER of just
   // these rows to the queries' positions, so that one kernel may append and attend.
   Node *new_keys, *new_values;
+  LateNorm norms[2];  // of the query and the new keys, or zeroed
   Sym *longest;
   double scale, softcap;  // a softcap of 0 is none
   int64_t window;         // how many positions a query sees, up to its own; 0 for all
@@ -34,7 +42,8 @@ enum {
   CACHED_SINKS,
   CACHED_NEW_KEYS,
   CACHED_NEW_VALUES,
-  CACHED_OPERANDS
+  CACHED_NORMS,
+  CACHED_OPERANDS = CACHED_NORMS + 4
 };
 
 // Gives [batch, queries, heads, value size].

@@ -116,8 +116,8 @@ typedef union Attrs {
     Sym *longest;
     double scale, softcap;
     int64_t window, causal;
-    double norm_epsilons[2];  // of OP_APPEND_ATTEND
-  } cached_attention;
+    double epsilons[2];
+  } cached_attention;  // also of OP_APPEND_ATTEND
   struct {
     int64_t bits, block, is_normed;
     double epsilon;

@@ -14,5 +14,7 @@ Node *merge_heads(Graph *g, Node *x);
 // Turns the leading channels of each head in pairs, by `cosines` and `sines` of shape
 // [batch or 1, length, pairs]. A pair is two neighbours, or else one channel from each half.
 Node *rotate_heads(Graph *g, Node *x, Node *cosines, Node *sines, bool interleaved);
+// The same of x * gain, where `gain` is [size] or NULL, and with half precision left as float32.
+Node *rotate_widened(Graph *g, Node *x, Node *gain, Node *cosines, Node *sines, bool interleaved);
 // The rows of `table` at `positions`, which are checked.
 Node *rotary_rows(Graph *g, Node *table, Node *positions);

@@ -1,6 +1,8 @@
 // f(y[.., a:b], u), f(y[.., b:c], v) -> f(y, concat(u, v))[.., a:b], f(y, concat(u, v))[.., b:c]
 #include "passes/join_epilogues.h"
 
+#include "passes/substitute.h"
+
 enum { MOST_PARTS = 8, MOST_DEPTH = 8 };
 
 typedef struct {
@@ -122,27 +124,14 @@ static bool join_layer(Graph *g, const Joiner *j, Node *layer) {
   return true;
 }
 
-// It recurses only through joined steps, as all else before them is in `done`.
-static Node *rebuilt(Graph *g, Node **done, Node *node) {
-  if (done[node->id]) return done[node->id];
-  Node **operands = NEW(g->arena, Node *, node->count);
-  for (int i = 0; i < node->count; i++) operands[i] = rebuilt(g, done, node->in[i]);
-  return done[node->id] = node->count ? ir_rebuild(g, node, operands) : node;
-}
-
 void join_epilogues(Graph *g, Region *region) {
   NodeList order = region_order(g, region);
-  Joiner j = {NEW(g->arena, NodeList, g->node_count), NEW(g->arena, Node *, g->node_count)};
+  int count = g->node_count;
+  Joiner j = {NEW(g->arena, NodeList, count), NEW(g->arena, Node *, count)};
   FOR_EACH (node, order)
     for (int i = 0; i < (*node)->count; i++) VEC_PUSH(g->arena, j.users[(*node)->in[i]->id], *node);
   FOR_EACH (result, region->results) VEC_PUSH(g->arena, j.users[(*result)->id], NULL);
   bool has_joined = false;
   FOR_EACH (node, order) has_joined |= join_layer(g, &j, *node);
-  if (!has_joined) return;
-  Node **done = NEW(g->arena, Node *, g->node_count);
-  FOR_EACH (node, order) {
-    Node *replacement = j.replacements[(*node)->id];
-    done[(*node)->id] = rebuilt(g, done, replacement ? replacement : *node);
-  }
-  FOR_EACH (result, region->results) *result = done[(*result)->id];
+  if (has_joined) substitute(g, region, j.replacements, count);
 }

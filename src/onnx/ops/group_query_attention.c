@@ -39,6 +39,7 @@ typedef struct {
   bool is_prompt;  // nothing is cached yet, and shorter entries are padded on the right
   // int64 [batch, 1]: each entry's length with its new tokens, and its first query's position.
   Node *lengths, *first;
+  LateNorm norms[2];
 } Decoder;
 
 static Decoder decoder_attributes(Lowering *l) {
@@ -66,15 +67,26 @@ static Node *batch_column(Lowering *l, int index) {
   return ir_reshape(l->g, ir_cast(l->g, input(l, index), I64), shape);
 }
 
+// The total is compared as a tensor, so that no kernel's arguments change from token to token.
+static Node *checked_lengths(Lowering *l) {
+  Graph *g = l->g;
+  Node *lengths = ir_with(g, OP_ADD, batch_column(l, LAST_POSITIONS), 1);
+  Node *total = ir_reshape(g, ir_cast(g, input(l, TOTAL_LENGTH), I64), SCALAR_SHAPE);
+  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), lengths),
+                       ir_binary(g, OP_LE, lengths, total));
+  return ir_check(g, lengths, ok, 0, "seqlens_k + 1 is negative or above total_sequence_length",
+                  NULL);
+}
+
 static void locate_tokens(Lowering *l, Decoder *d) {
   Graph *g = l->g;
   Sym *queries = ir_dim(g, d->a.query, 1);
+  if (guard_is(g, queries, 1)) queries = sym_int(g, 1);  // much of a single step then folds away
   if (guard_less(g, d->total, queries))
     ir_fail(g, "total_sequence_length is %" PRId64 ", but there are %" PRId64 " new tokens",
             d->total->value, queries->value);
   d->is_prompt = !has_input(l, QUERY_LENGTHS) && guard_equal(g, queries, d->total);
-  d->lengths = check_count(g, ir_with(g, OP_ADD, batch_column(l, LAST_POSITIONS), 1), d->total,
-                           "seqlens_k + 1 is negative or above total_sequence_length");
+  d->lengths = checked_lengths(l);
   Node *added = has_input(l, QUERY_LENGTHS)
                     ? check_count(g, batch_column(l, QUERY_LENGTHS), queries,
                                   "query_seqlens is negative or above the number of new tokens")
@@ -93,23 +105,47 @@ static void locate_tokens(Lowering *l, Decoder *d) {
 }
 
 // The positions of padding are clamped, so that the tables need cover only real tokens.
-static void rotate(Lowering *l, Decoder *d) {
+static Node *table_rows(Lowering *l, const Decoder *d, int index) {
   Graph *g = l->g;
-  Node *positions = ir_add(g, d->first, ir_iota(g, I64, ir_dim(g, d->a.query, 1)));
-  Node *is_real = ir_binary(g, OP_LT, positions, d->lengths), *given = optional_input(l, POSITIONS);
+  Node *table = input(l, index), *positions = d->first, *given = optional_input(l, POSITIONS);
+  Sym *queries = ir_dim(g, d->a.query, 1), *rows = ir_dim(g, table, 0);
+  if (!sym_is(queries, 1)) positions = ir_add(g, positions, ir_iota(g, I64, queries));
+  if (!given && ir_rank(table) == 2 && !d->slides && !guard_less(g, rows, d->capacity))
+    return ir_gather(g, table, positions, 0);  // whatever fits the cache is in range
+  Node *is_real = ir_binary(g, OP_LT, positions, d->lengths);
   if (given && d->is_prompt) {
     // ONNX Runtime counts a prompt's positions on from the first that is given.
     positions = ir_add(g, positions, ir_part(g, ir_flatten(g, given, 0, ir_rank(given)), 0, 0, 1));
   } else if (given) {
     positions = given;
   }
-  positions =
-      ir_select(g, is_real, positions, clamp_below(g, positions, ir_dim(g, input(l, COSINES), 0)));
-  Node *cosines = rotary_rows(g, input(l, COSINES), positions);
-  Node *sines = rotary_rows(g, input(l, SINES), positions);
-  d->a.query = rotate_heads(g, d->a.query, cosines, sines, d->heads.interleaved);
-  if (!shape_is_empty(&d->a.key->shape))
-    d->a.key = rotate_heads(g, d->a.key, cosines, sines, d->heads.interleaved);
+  if (d->is_prompt || has_input(l, QUERY_LENGTHS))
+    positions = ir_select(g, is_real, positions, clamp_below(g, positions, rows));
+  return rotary_rows(g, table, positions);
+}
+
+// The norm that made `heads`, if each head is a row of it.
+static const Node *norm_of_heads(Graph *g, const Node *heads) {
+  const Node *norm = heads->op == OP_RESHAPE ? heads->in[0] : heads;
+  bool fits = norm->op == OP_NORM && !norm->attrs.norm.centered && !norm->attrs.norm.shifted &&
+              sym_same(ir_dim(g, norm, -1), ir_dim(g, heads, -1));
+  return fits ? norm : NULL;
+}
+
+static void rotate(Lowering *l, Decoder *d) {
+  Graph *g = l->g;
+  Node *cosines = table_rows(l, d, COSINES), *sines = table_rows(l, d, SINES);
+  Node **heads[] = {&d->a.query, &d->a.key};
+  for (int i = 0; i < 2 && !(i && shape_is_empty(&d->a.key->shape)); i++) {
+    const Node *norm = norm_of_heads(g, *heads[i]);
+    if (norm) {
+      Node *raw = ir_reshape(g, norm->in[0], (*heads[i])->shape);
+      Node *gain = norm->attrs.norm.scaled ? norm->in[1] : NULL;
+      d->norms[i] = (LateNorm){rotate_widened(g, raw, gain, cosines, sines, d->heads.interleaved),
+                               raw, norm->attrs.norm.epsilon};
+    }
+    *heads[i] = rotate_heads(g, *heads[i], cosines, sines, d->heads.interleaved);
+  }
 }
 
 // The past at input `index`, which must fit the `added` rows, in the layout of caches.
@@ -193,18 +229,19 @@ static Node *attend_in_place(Lowering *l, const Decoder *d) {
   Graph *g = l->g;
   const Attending *a = &d->a;
   bool appends = !shape_is_empty(&a->key->shape);
-  Node *lengths = d->is_prompt && appends
-                      ? ir_broadcast(g, ir_sym(g, I64, d->total), d->lengths->shape)
-                      : d->lengths;
+  Node *first = ir_flatten(g, d->first, 0, 2), *lengths = d->lengths;
+  if (appends && !has_input(l, QUERY_LENGTHS))
+    lengths = ir_add(g, first, ir_sym(g, I64, ir_dim(g, a->query, 1)));
   return ir_cached_attention(g,
                              (CachedAttention){.query = a->query,
                                                .keys = output_cache(l, d, PAST_KEY, a->key),
                                                .values = output_cache(l, d, PAST_VALUE, a->value),
-                                               .first = d->first,
+                                               .first = first,
                                                .lengths = lengths,
                                                .sinks = a->sinks,
                                                .new_keys = appends ? a->key : NULL,
                                                .new_values = appends ? a->value : NULL,
+                                               .norms = {d->norms[0], d->norms[1]},
                                                .longest = d->total,
                                                .scale = attending_scale(g, a),
                                                .softcap = fmax(a->softcap, 0),
