@@ -36,8 +36,8 @@ def pose(monkeypatch):
 
 def path_options(path, monkeypatch):
     """Those of a session on one of PATHS. The "kernels" are those of the device under test."""
+    if ON_GPU and path != "kernels":
+        pytest.skip("the other paths are tested on the CPU")
     if path == "metal":
-        if ON_GPU:
-            pytest.skip("the GPU runs its own kernels")
         pose(monkeypatch)
     return {"enable_compile": path != "decomposition", "precision": "exact"}

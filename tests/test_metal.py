@@ -22,6 +22,7 @@ from harness import (
 )
 from test_host_caches import Conversation, two_layers
 
+import onnx
 from metal import ON_METAL, pose
 
 pytestmark = pytest.mark.skipif(ON_GPU and not ON_METAL, reason="CUDA has kernels of its own")
@@ -134,6 +135,15 @@ def test_decoding_never_copies_a_cache(random, tmp_path):
     assert not {"scatter", "sdpa", "matmul"} & set(calls(dump.read_text()))
 
 
+def test_experts_are_gathered_products(random):
+    from onnxruntime_ep_mlx.cli import self_test, self_test_cases
+
+    for case in self_test_cases.expert_cases(random):
+        proto, feed = self_test.build(case, "float16")
+        found = calls(lowered(onnx.load_from_string(proto), feed))
+        assert ("loop" in found, found.count("gather_mm") + found.count("gather_qmm")) == (False, 2)
+
+
 def test_replaced_rows_alone_come_from_the_device(random):
     feed = {"x": normal(random, 50, 3), "u": normal(random, 2, 3)}
     proto = model([node("ScatterND", "x i u", "y")], [feed], constants={"i": np.array([[7], [2]])})
@@ -207,7 +217,7 @@ def test_the_self_test_reaches_each_fast_path(capsys):
     assert ([each for each in checks if not each["ok"]], code) == ([], 0)
     calls = {call for each in checks for call in each["calls"]}
     gathered = {"gather_mm", "gather_qmm"}
-    kernels = {"cached_attention", "delta_chunks", "delta_steps", "selective_scan"}
+    kernels = {"cached_attention", "causal_conv", "delta_chunks", "delta_steps", "selective_scan"}
     assert calls == {"layer_norm", "rms_norm", "addmm", "quantized_matmul", "sdpa"} | gathered | kernels
 
 

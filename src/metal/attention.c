@@ -71,10 +71,8 @@ static Node *probe(Metal *metal, Graph *g, const Node *node, const char *variant
 }
 
 Node *metal_cached_attention(Metal *metal, Graph *g, Node *node) {
-  static const char *const types[] = {[F32] = "float", [F16] = "float16_t", [BF16] = "bfloat16_t"};
   CachedAttention a = cached_attention_of_node(node);
-  if (dtype_accumulator(node->dtype) != F32 ||
-      guard_less(g, sym_int(g, MOST_QUERIES), ir_dim(g, node, 1)))
+  if (!metal_type(node->dtype) || guard_less(g, sym_int(g, MOST_QUERIES), ir_dim(g, node, 1)))
     return NULL;
   int64_t size = guard_value(g, ir_dim(g, a.query, 3)),
           value_size = guard_value(g, ir_dim(g, node, 3));
@@ -84,7 +82,7 @@ Node *metal_cached_attention(Metal *metal, Graph *g, Node *node) {
       "cached_attention sizes numbers query keys values firsts lengths table sinks new_keys "
       "new_values OUTPUT=%s KEY_SIZE=%d VALUE_SIZE=%d GROUPS=%d CAUSAL=%d PAGED=%d HAS_SINKS=%d "
       "APPENDS=%d",
-      types[node->dtype], (int)size, (int)value_size, GROUPS, a.causal, a.table != NULL,
+      metal_type(node->dtype), (int)size, (int)value_size, GROUPS, a.causal, a.table != NULL,
       a.sinks != NULL, a.new_keys != NULL);
   return metal_trusts(metal, g, node, variant, probe) ? launch(metal, g, node, variant) : NULL;
 }

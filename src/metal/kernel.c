@@ -37,6 +37,10 @@ Node *metal_launch(Metal *metal, Graph *g, MetalLaunch launch) {
                                              launch.groups}});
 }
 
+const char *metal_type(DType dtype) {
+  return dtype == F32 ? "float" : dtype == F16 ? "float16_t" : dtype == BF16 ? "bfloat16_t" : NULL;
+}
+
 Node *metal_sizes(Graph *g, Sym **sizes, int count) {
   return ir_host(g, I32, SHAPE(sym_int(g, count)), sizes);
 }

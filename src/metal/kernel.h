@@ -38,6 +38,7 @@ Node *metal_sample(Graph *g, DType dtype, Shape shape, double size);
 Node *metal_distance(Graph *g, Node *a, Node *b);
 
 Node *metal_launch(Metal *metal, Graph *g, MetalLaunch launch);  // NULL if a tensor is too large
+const char *metal_type(DType dtype);  // of a float that Metal has; else NULL
 // Inputs of int and of float.
 Node *metal_sizes(Graph *g, Sym **sizes, int count);
 Node *metal_numbers(Graph *g, double first, double second);
@@ -48,5 +49,6 @@ MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in);
 
 // These give NULL where there is no kernel.
 Node *metal_cached_attention(Metal *metal, Graph *g, Node *node);
+Node *metal_causal_conv(Metal *metal, Graph *g, Node *pick);
 Node *metal_gated_delta(Metal *metal, Graph *g, Node *pick);
 Node *metal_selective_scan(Metal *metal, Graph *g, Node *node);

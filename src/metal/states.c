@@ -1,6 +1,7 @@
-// The gated delta rule and the selective scan on Metal. Lengths and numbers of heads are arguments.
+// The layers that carry a state, on Metal. Lengths and numbers of heads are arguments.
 #include <string.h>
 
+#include "ir/causal_conv.h"
 #include "ir/gated_delta.h"
 #include "ir/selective_scan.h"
 #include "metal/kernel.h"
@@ -104,6 +105,53 @@ Node *metal_gated_delta(Metal *metal, Graph *g, Node *pick) {
   if (!metal_trusts(metal, g, node, variant, probe_delta)) return NULL;
   Node *result = delta_result(metal, g, &d, variant, (DeltaResult)pick->attrs.pick.result);
   return result ? ir_cast(g, result, pick->dtype) : NULL;
+}
+
+// ---- The causal convolution
+
+static Node *conv_result(Metal *metal, Graph *g, const CausalConv *c, const char *variant,
+                         CausalResult wanted) {
+  Sym *sizes[] = {shape_product(g, &c->x->shape, 0, 2), ir_dim(g, c->state, 0), ir_dim(g, c->x, 2),
+                  ir_dim(g, c->weight, 0), sym_int(g, c->dilation)};
+  Node *table = metal_sizes(g, sizes, COUNT_OF(sizes));
+  Node *in[] = {table, c->x, c->weight, c->bias, c->state, c->bounds ? c->bounds : table};
+  Sym *total = sym_add(g, ir_size(g, c->x), ir_size(g, c->state));
+  Sym *groups = sym_ceil_div(g, total, sym_int(g, (int64_t)SIMD_GROUPS * LANES));
+  Node *all = metal_launch(
+      metal, g,
+      (MetalLaunch){variant, COUNT_OF(in), in, SHAPE(total), groups, SIMD_GROUPS, c->x->dtype});
+  if (!all) return NULL;
+  const Node *like = wanted == CAUSAL_STATE ? c->state : c->x;
+  Sym *start = wanted == CAUSAL_STATE ? ir_size(g, c->x) : sym_int(g, 0);
+  return ir_reshape(g, ir_slice(g, all, 0, start, ir_size(g, like), 1), like->shape);
+}
+
+static Node *probe_conv(Metal *metal, Graph *g, const Node *node, const char *variant) {
+  CausalConv c = causal_conv_of_node(node);
+  Sym *three = sym_int(g, 3), *length = sym_int(g, 9), *channels = sym_int(g, 11);
+  c.dilation = 2;
+  c.x = metal_sample(g, c.x->dtype, SHAPE(c.bounds ? sym_int(g, 1) : three, length, channels), 1);
+  c.weight = metal_sample(g, F32, SHAPE(three, channels), 0.4);
+  c.bias = metal_sample(g, F32, SHAPE(channels), 0.4);
+  c.state = metal_sample(g, c.x->dtype, SHAPE(three, channels, sym_int(g, 4)), 1);
+  if (c.bounds) c.bounds = metal_sizes(g, (Sym *[]){sym_int(g, 0), three, three, length}, 4);
+  Node *results[CAUSAL_RESULTS];
+  ir_causal_conv(g, c, results);
+  for (int i = 0; i < CAUSAL_RESULTS; i++)
+    results[i] = metal_distance(g, conv_result(metal, g, &c, variant, (CausalResult)i), results[i]);
+  return ir_binary(g, OP_MAX, results[CAUSAL_OUTPUT], results[CAUSAL_STATE]);
+}
+
+Node *metal_causal_conv(Metal *metal, Graph *g, Node *pick) {
+  CausalConv c = causal_conv_of_node(pick->in[0]);
+  if (!metal_type(pick->dtype)) return NULL;
+  const char *variant = arena_format(
+      g->arena,
+      "causal_conv sizes x weight shift state bounds OUTPUT=%s HAS_BOUNDS=%d ACTIVATES=%d",
+      metal_type(pick->dtype), c.bounds != NULL, c.activates);
+  return metal_trusts(metal, g, pick->in[0], variant, probe_conv)
+             ? conv_result(metal, g, &c, variant, (CausalResult)pick->attrs.pick.result)
+             : NULL;
 }
 
 // ---- The selective scan

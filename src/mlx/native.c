@@ -1,7 +1,6 @@
 // The rules that make native nodes, and the playing of all native nodes.
 #include "mlx/native.h"
 
-#include "ir/cached_attention.h"
 #include "ir/experts.h"
 #include "metal/kernel.h"
 #include "mlx/player.h"
@@ -117,7 +116,7 @@ static Node *expert_linear(Rewriter *r, Node *node) {
   Sym *rows = ir_dim(g, p.x, 0), *depth = ir_dim(g, p.x, 1), *one = sym_int(g, 1);
   if (!is_metal_float(node->dtype) ||
       (p.weight.bits && !guard_is(g, sym_mod(g, depth, sym_int(g, group_of(p.weight))), 0)))
-    return decompose_expert_linear(g, node);
+    return NULL;
   Sym *repeats = sym_div(g, ir_dim(g, node, 0), rows);
   Node *x = ir_reshape(g, p.x, SHAPE(rows, one, one, depth));
   Node *experts = ir_reshape(g, ir_cast(g, p.routing.experts, U32), SHAPE(rows, repeats));
@@ -140,12 +139,15 @@ static Node *attention(Rewriter *r, Node *node) {
   return is_metal_float(node->dtype) ? native_attention(r->g, node) : NULL;
 }
 
+// For a node whose parts have fast paths.
+static Node *in_parts(Rewriter *r, Node *node) { return op_info[node->op].decompose(r->g, node); }
+
 static Node *cached_attention(Rewriter *r, Node *node) {
-  Node *y = metal_cached_attention(r->context, r->g, node);
-  return y ? y : decompose_cached_attention(r->g, node);
+  return metal_cached_attention(r->context, r->g, node);
 }
 
-static Node *gated_delta(Rewriter *r, Node *pick) {
+static Node *one_of_several(Rewriter *r, Node *pick) {
+  if (pick->in[0]->op == OP_CAUSAL_CONV) return metal_causal_conv(r->context, r->g, pick);
   return pick->in[0]->op == OP_GATED_DELTA ? metal_gated_delta(r->context, r->g, pick) : NULL;
 }
 
@@ -181,7 +183,11 @@ void native_arrange(Graph *g, Region *region, int device, const Options *options
                                {OP_EXPERT_LINEAR, expert_linear},
                                {OP_ATTENTION, attention},
                                {OP_CACHED_ATTENTION, cached_attention},
-                               {OP_PICK, gated_delta},
+                               {OP_CACHED_ATTENTION, in_parts},
+                               {OP_EXPERT_LINEAR, in_parts},
+                               {OP_EXPERT_SWIGLU, in_parts},
+                               {OP_PACKED_SWIGLU, in_parts},
+                               {OP_PICK, one_of_several},
                                {OP_SELECTIVE_SCAN, selective_scan},
                                {OP_RESHAPE, widen_late},
                                {OP_SLICE, widen_late},

@@ -115,6 +115,13 @@ def test_a_longer_history_of_some_channels(random, state_last):
     check(nodes, feeds, "y new first", {"w": weight}, expected=expected)
 
 
+def takes_deltas():
+    """Builds of ONNX Runtime 1.32 differ in this."""
+    schemas = harness.ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return any(each.name == "VarlenCausalConvWithState" and len(each.inputs) > 6 for each in schemas)
+
+
+@pytest.mark.skipif(not takes_deltas(), reason="this ONNX Runtime's schema lacks kernel_delta")
 def test_taps_that_vary_by_token_round_at_each_step(random):
     def expected(feed):
         x, state, deltas = feed["x"], feed["state"][..., 0], feed["deltas"].repeat(3, 2)
@@ -126,7 +133,5 @@ def test_taps_that_vary_by_token_round_at_each_step(random):
     feed = {name: normal(random, *shape, dtype=F16) for name, shape in shapes.items()}
     weight, feed["bounds"] = feed.pop("w"), np.array([0, 20, 20, 33], I32)
     inputs, attributes = "x w bounds _ state _ deltas mask", {"group_size": 3, "delta_offset": 1}
-    nodes = [
-        node("VarlenCausalConvWithState", inputs, "y new", domain=MICROSOFT, group_size=3, delta_offset=1)
-    ]
+    nodes = [node("VarlenCausalConvWithState", inputs, "y new", domain=MICROSOFT, **attributes)]
     check(nodes, [feed], "y new", {"w": weight}, tolerance=0, expected=expected)

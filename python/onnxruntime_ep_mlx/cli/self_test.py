@@ -89,7 +89,7 @@ def check(case: Case, type_name: str, device: str, on_metal: bool) -> Outcome:
         with tempfile.TemporaryDirectory() as folder:
             dump = Path(folder, "ir.txt")
             actual = compute(model, feed, device=device, enable_compile=True, dump_ir=dump)
-            outcome.calls = sorted(set(re.findall(r"= native (\w+)", dump.read_text())))
+            outcome.calls = sorted(set(re.findall(r"= native ([a-z]\w+)", dump.read_text())))
         oracle = {"device": device, "enable_compile": False} if case.is_fused else {}
         if on_metal and case.metal_kernel and case.metal_kernel not in outcome.calls:
             raise ValueError(f"the kernel {case.metal_kernel} has failed its first check, and is not used")

@@ -167,6 +167,22 @@ def state_cases(random: np.random.Generator) -> Iterator[Case]:
             outputs="y new updates",
             metal_kernel=kernel,
         )
+    yield Case(
+        "causal convolution",
+        [
+            node(
+                "VarlenCausalConvWithState",
+                "x w bounds b state",
+                "y new",
+                domain=MICROSOFT,
+                activation="silu",
+            )
+        ],
+        {"x": (40, 200), "bounds": np.array([0, 37, 37, 38, 40], np.int32), "state": (4, 200, 3)},
+        {"w": (200, 1, 4), "b": (200,)},
+        outputs="y new",
+        metal_kernel="causal_conv",
+    )
     rows = {"all_dt": random.random((37, 70, 1)), "all_u": (37, 70, 1), "all_b": (37, 16), "all_c": (37, 16)}
     yield Case(
         "selective scan",
