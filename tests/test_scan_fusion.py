@@ -3,6 +3,7 @@
 The spellings are those of the LinearAttention function in the onnx package, and of torch.onnx.export.
 """
 
+import os
 import re
 
 import harness
@@ -216,3 +217,39 @@ def test_a_loop_stays_if_fusing_would_keep_a_state_for_each_token(random, change
     feeds = draw(random, (6, 4), x=(6,), dt=(6,), B=(4,), C=(4,))
     weights = {"A": -random.random((6, 4), F32), "D": normal(random, 6)}
     assert fused(scan(MAMBA.replace(*change), feeds, weights), feeds) == ["loop"]
+
+
+def random_rule(random):
+    """The delta rule or a plain update in einsums, with the axes shuffled and sometimes confused."""
+
+    def spell(letters):
+        if random.random() < 0.06:
+            letters = random.choice(list("bhkv"), len(letters), replace=False)
+        return "".join(random.permutation(list(letters)))
+
+    state, recall = spell("bhkv"), spell("bhv")
+    axes = {"q": "bhk", "k": "bhk", "v": recall, "b": "bh", "g": random.choice(["bh", "bhk", "hkv", "bhkv"])}
+    q, k, b, g = (spell(axes[name]) for name in "qkbg")
+    lines = ["e = Exp g", f"kept = Einsum state e {state},{g}->{state}", "miss = Identity v"]
+    if random.random() < 0.6:
+        lines[2:] = [f"recall = Einsum kept k {state},{k}->{recall}", "miss = Sub v recall"]
+        k = spell("bhk") if random.random() < 0.1 else k
+    if set(k + recall + b) != set(state):
+        return random_rule(random)
+    lines += [f"written = Einsum k miss b {k},{recall},{b}->{state}", "next = Add written kept"]
+    lines += [f"out = Einsum q next {q},{state}->{spell('bhv')}"]
+    return ";".join(lines), {name: (3,) * len(letters) for name, letters in axes.items()}
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="the match does not depend on the device")
+def test_random_rules_keep_their_results(random):
+    found = []
+    for _ in range(int(os.environ.get("ORT_MLX_GRAPHS", 150))):
+        text, rows = random_rule(random)
+        shapes = {
+            "all_state": (3, 3, 3, 3),
+            **{f"all_{name}": (3, 5, *row[1:]) for name, row in rows.items()},
+        }
+        feed = {name: normal(random, *shape, scale=0.4) for name, shape in shapes.items()}
+        found += fused(scan(text, [feed]), [feed])
+    assert min(map(found.count, ["loop", "gated_delta", "selective_scan"])) > len(found) / 20

@@ -6,6 +6,7 @@
 
 #include "base/kernel_files.h"
 #include "base/library.h"
+#include "base/stop.h"
 #include "mlx/write_back.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -192,17 +193,21 @@ static void run_trial(void *context) {
                                   &exact, PROBE_BYTES, .deliver = judge}));
 }
 
-static bool passes(Trial trial) {
+// It fails only for lack of memory, which says nothing about the kernel.
+static Status try_kernel(Trial trial, bool *out_passed) {
+  const bool *flag = stop_flag;
+  stop_flag = NULL;
   Status status = arena_try(&trial.arena, run_trial, &trial);
-  bool passed = !status;
-  if (status)
-    log_message(trial.metal.logger, LOG_WARNING,
-                "The Metal kernel \"%s\" fails its check, so slower operations take its place: %s",
-                trial.variant, status->message);
-  status_free(status);
+  stop_flag = flag;
   bindings_deinit(&trial.bindings);
   arena_deinit(&trial.arena);
-  return passed;
+  *out_passed = !status;
+  if (!status || status->code == STATUS_NO_MEMORY) return status;
+  log_message(trial.metal.logger, LOG_WARNING,
+              "The Metal kernel \"%s\" fails its check, so slower operations take its place: %s",
+              trial.variant, status->message);
+  status_free(status);
+  return OK;
 }
 
 // Only small sizes and flags tell variants apart, so their number is bounded.
@@ -222,12 +227,14 @@ bool metal_trusts(Metal *metal, Graph *g, const Node *node, const char *variant,
   pthread_mutex_lock(&lock);
   Verdict *verdict = verdicts;
   while (verdict && verdict->key != key) verdict = verdict->next;
-  if (!verdict && (verdict = malloc(sizeof *verdict))) {
-    Trial trial = {.metal = {metal->device, metal->options, metal->logger}, node, variant, probe};
-    *verdict = (Verdict){verdicts, key, passes(trial)};
+  bool is_trusted = verdict && verdict->is_trusted;
+  Trial trial = {.metal = {metal->device, metal->options, metal->logger}, node, variant, probe};
+  Status status = verdict ? OK : try_kernel(trial, &is_trusted);
+  if (!verdict && !status && (verdict = malloc(sizeof *verdict))) {
+    *verdict = (Verdict){verdicts, key, is_trusted};
     verdicts = verdict;
   }
   pthread_mutex_unlock(&lock);
-  if (!verdict) arena_raise(g->arena, out_of_memory());
-  return verdict->is_trusted;
+  arena_check(g->arena, status);
+  return is_trusted;
 }

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import F16, F32, F64, I32, MICROSOFT, node, normal
+from test_host_caches import run_in_place
 
 import metal
 
@@ -157,6 +158,29 @@ def test_a_batch_with_the_state_by_keys(random, options, rule, heads, size, widt
     for feed in feeds:
         y, states, _ = recurrence(feed, False, rule == "gated_delta")
         assert_near(ours.run(None, batched(feed)), [y.reshape(2, len(y) // 2, -1), states.mT])
+
+
+def test_a_state_bound_as_past_and_present(random, options):
+    feeds = [draw(random, counts, width=70) for counts in ([20, 0, 3], [1, 1, 1])]
+    ours = harness.session(net(feeds), **options)
+    for feed in feeds:
+        exact = recurrence(feed)
+        assert_near([run_in_place(ours, feed, {"new": "state"}), feed["state"]], exact)
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="these are the CPU's kernels")
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_each_instruction_set_on_any_number_of_threads(random, monkeypatch, lanes, by_channel):
+    monkeypatch.setenv("ONNXRUNTIME_EP_MLX_TEST_LANES", str(lanes))
+    for size, width in [(19, 1), (32, 23), (256, 41), (7, 64), (40, 131)]:
+        feed = draw(random, [9, 0, 2], (2, 2, 4), size, width, by_channel)
+        alone = harness.session(net([feed])).run(None, feed)
+        assert_near(alone, recurrence(feed))
+        settings = harness.ort.SessionOptions()
+        settings.intra_op_num_threads = 3
+        shared = harness.mlx_ep.InferenceSession(net([feed]).SerializeToString(), settings, device="cpu")
+        assert_near(shared.run(None, feed), alone, 0)
 
 
 def test_captured_updates(random, options):
