@@ -80,9 +80,10 @@ static Node *enter_tensor(void *context, int slot, Sym *item) {
 Binding *binding_of(const Tracer *t, int slot) { return map_get(&t->bindings, &slot, sizeof slot); }
 
 static Binding *new_binding(Tracer *t, int slot, Binding binding) {
+  Binding *copy = arena_copy(t->g->arena, &binding, sizeof binding);
   void **known = map_slot(t->g->arena, &t->bindings, &slot, sizeof slot);
   if (!*known) VEC_PUSH(t->g->arena, t->touched, slot);
-  return *known = arena_copy(t->g->arena, &binding, sizeof binding);
+  return *known = copy;
 }
 
 Value slot_value(Tracer *t, int slot) {
