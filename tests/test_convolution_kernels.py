@@ -135,6 +135,7 @@ BETWEEN = {
         node("Reshape", "n shape", "m"),
     ],
     "resize": [node("Resize", "c _ twice", "m", mode="linear")],
+    "upsampling": [node("Resize", "c _ twice", "m", mode="nearest")],
     "softmax": [node("Softmax", "c", "m", axis=1)],
 }
 

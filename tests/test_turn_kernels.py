@@ -33,7 +33,7 @@ def test_a_transpose_that_is_also_read_elsewhere(random):
 def test_rows_that_lie_across_memory(random):
     check([node("Softmax", "x", "y", axis=1)], [{"x": normal(random, 2, 130, 2049)}])
     feed = {"x": normal(random, 2, 20, 120, 111), "grid": normal(random, 2, 70, 67, 2)}
-    check([node("GridSample", "x grid", "y")], [feed], tolerance=1e-3)
+    check([node("GridSample", "x grid", "y", padding_mode="reflection")], [feed], tolerance=1e-3)
 
 
 def print_steps():

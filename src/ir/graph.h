@@ -91,6 +91,9 @@ typedef union Attrs {
     double scale;
   } roi_align;
   struct {
+    int64_t zeros;
+  } bilinear;
+  struct {
     Region *body;
     Sym *trips;
     int64_t carried;

@@ -173,7 +173,10 @@ static Node *sink_through_reshape(Rewriter *r, Node *node) {
   int rank = ir_rank(node);
   int64_t sources[MAX_RANK] = {0}, perm[MAX_RANK] = {0};
   if (!is_sinking(r, node->in[0]) || !find_sources(r->g, node, sources)) return NULL;
-  // An axis of size 1 goes before the next one, unless it leads.
+  // An axis of size 1 goes before the next one, unless it leads. At the end it follows the last
+  // one, unless that is the densest, which it could only displace.
+  if (rank > 1 && sources[rank - 1] < 0 && sources[rank - 2] < long_axes(node->in[0]) - 1)
+    sources[rank - 1] = sources[rank - 2];
   for (int i = rank - 2; i > 0; i--)
     if (sources[i] < 0) sources[i] = sources[i + 1];
   Shape shape = node->shape;

@@ -22,11 +22,21 @@ def test_grid_sample(mode, padding):
 
 
 @pytest.mark.parametrize(("padding", "value"), [("zeros", 0), ("border", 1), ("reflection", 1)])
-def test_wild_coordinates_stay_in_the_image(padding, value):
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_wild_coordinates_stay_in_the_image(mode, padding, value):
     grid = np.array([np.nan, np.inf, -np.inf, 3e38, -1e20, 5e9], F32).reshape(1, 1, 3, 2)
-    sample = node("GridSample", "x grid", "y", mode="cubic", padding_mode=padding, align_corners=1)
+    sample = node("GridSample", "x grid", "y", mode=mode, padding_mode=padding, align_corners=1)
     feed = {"x": np.ones((1, 1, 1, 4), F32), "grid": grid}
     check([sample], [feed], expected=lambda _: [np.full((1, 1, 1, 3), value, F32)])
+
+
+@pytest.mark.parametrize(("channels", "padding"), [(6, "border"), (12, "zeros"), (9, "border")])
+def test_grid_sample_in_groups_of_channels(random, channels, padding):
+    feeds = [
+        {"x": normal(random, batch, channels, 5, width), "grid": normal(random, batch, 7, 2 * width, 2)}
+        for batch, width in ((1, 1), (3, 19))
+    ]
+    check([node("GridSample", "x grid", "y", padding_mode=padding)], feeds)
 
 
 @pytest.mark.parametrize("axes", [2, 3])

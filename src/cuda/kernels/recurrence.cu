@@ -1,5 +1,5 @@
 // All steps of an LSTM or GRU. A cluster of blocks takes one sequence in one direction. Each block
-// owns UNITS of the hidden units and keeps their weights in shared memory if they fit; after each
+// owns UNITS of the hidden units and keeps their weights in shared memory; after each
 // step it hands its part of the state to all blocks of the cluster.
 constexpr int ROWS = GATES * UNITS, ROW_THREADS = 8,
               ROW_STRIDE = (HIDDEN + 31) / 32 * 32 + ROW_THREADS;
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) recurrence(const __grid_co
   };
   if (!CONSTANT_WEIGHTS) await_inputs();
 #pragma unroll 8
-  for (int i = threadIdx.x; KEEPS_WEIGHTS && i < ROWS * HIDDEN; i += THREADS)
+  for (int i = threadIdx.x; i < ROWS * HIDDEN; i += THREADS)
     kept[i / HIDDEN * ROW_STRIDE + i % HIDDEN] = weight(i / HIDDEN, i % HIDDEN);
   if (CONSTANT_WEIGHTS) await_inputs();
 
@@ -69,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) recurrence(const __grid_co
       float sum = 0;
 #pragma unroll 8
       for (int k = threadIdx.x % ROW_THREADS; k < HIDDEN; k += ROW_THREADS)
-        sum += (KEEPS_WEIGHTS ? kept[row * ROW_STRIDE + k] : weight(row, k)) * hidden[k];
+        sum += kept[row * ROW_STRIDE + k] * hidden[k];
       sum = warp_combine<ROW_THREADS>(sum, Sum());
       if (threadIdx.x % ROW_THREADS == 0 && top + threadIdx.x / ROW_THREADS < ROWS) sums[row] = sum;
     }

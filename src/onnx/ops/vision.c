@@ -10,7 +10,26 @@ static Node *pixel_table(Graph *g, Node *x) {
   return ir_flatten(g, ir_move_axis(g, x, 1, -1), 0, ir_rank(x) - 1);
 }
 
+// A node whose channels lie last as ONNX has it, or NULL if the back end has no kernel for it.
+static Node *if_kept(Graph *g, const Node *proto) {
+  if (shape_is_empty(&proto->shape) || shape_is_empty(&proto->in[0]->shape)) return NULL;
+  Node *y = ir_node(g, proto);
+  return g->inputs.keeps(g->inputs.context, y) ? ir_move_axis(g, y, -1, 1) : NULL;
+}
+
 // ---- Grids, whose coordinates run from -1 to 1 and name the last axis first.
+
+// The usual sampling as one node, or NULL.
+static Node *sample_at_once(Graph *g, Node *x, const Filter *filter, const Points *points) {
+  if (points->axes != 2 || filter->interpolation != SAMPLE_LINEAR ||
+      filter->outside >= OUTSIDE_MIRROR)
+    return NULL;
+  Shape shape = points->place[0]->shape;
+  shape.dim[3] = ir_dim(g, x, 1);
+  Node *operands[] = {ir_move_axis(g, x, 1, -1), points->place[0], points->place[1]};
+  return if_kept(g, &(Node){OP_BILINEAR, x->dtype, shape, 3, operands,
+                            .attrs.bilinear = {filter->outside == OUTSIDE_ZERO}});
+}
 
 static void lower_grid_sample(Lowering *l) {
   static const char *const modes[] = {"linear", "bilinear", "nearest", "cubic", "bicubic", NULL};
@@ -39,8 +58,12 @@ static void lower_grid_sample(Lowering *l) {
     if (!align_corners) place = ir_with(g, OP_SUB, place, 1);
     points.place[i] = clamp_finite(g, ir_with(g, OP_MUL, place, 0.5));
   }
-  Node *y = sample_maps(g, OP_ADD, pixel_table(g, x), &filter, &points);
-  output(l, 0, ir_move_axis(g, from_sampling_type(g, y, x->dtype), -1, 1));
+  Node *y = sample_at_once(g, x, &filter, &points);
+  if (!y) {
+    y = sample_maps(g, OP_ADD, pixel_table(g, x), &filter, &points);
+    y = ir_move_axis(g, from_sampling_type(g, y, x->dtype), -1, 1);
+  }
+  output(l, 0, y);
 }
 
 static void lower_affine_grid(Lowering *l) {
@@ -183,13 +206,11 @@ static void require_bins(Lowering *l, const int64_t *bins) {
     decline(l, "a region has %" PRId64 " by %" PRId64 " bins", bins[0], bins[1]);
 }
 
-// RoiAlign as one node, or NULL if the back end has no kernel for it.
+// RoiAlign as one node, or NULL.
 static Node *align_at_once(Lowering *l, Bins bins, Attrs attrs, const int64_t *pooled) {
   Graph *g = l->g;
   Node *x = input(l, 0), *regions = input(l, 1);
-  if (shape_is_empty(&x->shape) || shape_is_empty(&regions->shape) ||
-      attrs.roi_align.ratio > (int64_t)sqrt(MAX_BIN_SAMPLES))
-    return NULL;
+  if (attrs.roi_align.ratio > (int64_t)sqrt(MAX_BIN_SAMPLES)) return NULL;
   Node *samples = count_samples(g, &bins);
   samples = ir_check(g, samples, ir_with(g, OP_LE, samples, MAX_BIN_SAMPLES), -1,
                      "a bin of a region is past the limit of 16777216 samples", NULL);
@@ -199,8 +220,7 @@ static Node *align_at_once(Lowering *l, Bins bins, Attrs attrs, const int64_t *p
       SHAPE(ir_dim(g, regions, 0), sym_int(g, pooled[0]), sym_int(g, pooled[1]), ir_dim(g, x, 1));
   Node *operands[] = {ir_move_axis(g, x, 1, -1), regions,
                       ir_cast(g, ir_flatten(g, images, 0, REGION_RANK), I64)};
-  Node *y = ir_node(g, &(Node){OP_ROI_ALIGN, x->dtype, shape, 3, operands, .attrs = attrs});
-  return g->inputs.keeps(g->inputs.context, y) ? ir_move_axis(g, y, -1, 1) : NULL;
+  return if_kept(g, &(Node){OP_ROI_ALIGN, x->dtype, shape, 3, operands, .attrs = attrs});
 }
 
 // In mode "max", ONNX takes the largest of a sample's four weighted pixels, not their sum.
