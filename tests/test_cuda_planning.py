@@ -17,7 +17,7 @@ def driver(tmp_path):
 
 def print_encoder(dtype="float32", depth=1):
     random = harness.seeded("encoder")
-    feeds = [layers.tokens(random, 2, 5), layers.tokens(random, 3, 7)]
+    feeds = [layers.tokens(random, 2, 9), layers.tokens(random, 3, 7)]
     print(lowered(layers.encoder(random, feeds, np.dtype(dtype).type, layers=depth), feeds[0]))
 
 
