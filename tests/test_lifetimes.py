@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -183,3 +184,30 @@ def test_a_run_that_needs_too_much_memory_fails_and_the_session_works(limited, e
         with pytest.raises(Exception, match=r"bytes|memory"):
             ours.run(None, {name: x[:4000, :4000] for name, x in huge.items()} if limited else huge)
         assert ours.run(None, feed)[0].tolist() == [[4], [4]]
+
+
+# Shows the library a file of ours as the container's limit.
+CONTAINER = """
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+void *fopen(const char *path, const char *mode) {
+  void *(*real)(const char *, const char *) = dlsym(RTLD_NEXT, "fopen");
+  return real(strcmp(path, "/sys/fs/cgroup/memory.max") ? path : getenv("STAND_IN_LIMIT"), mode);
+}
+"""
+
+
+def outgrow_the_container():
+    proto, _, huge = outer_sum()
+    with pytest.raises(Exception, match="bytes"):
+        session(proto, device="cpu").run(None, {name: x[:4000, :4000] for name, x in huge.items()})
+
+
+def test_a_containers_limit_counts_as_the_memory_that_there_is(tmp_path):
+    (tmp_path / "limit").write_text(f"{32 << 20}\n")
+    command = ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "container.so"]
+    subprocess.run(command, input=CONTAINER, text=True, check=True)
+    in_own_process(
+        outgrow_the_container, LD_PRELOAD=tmp_path / "container.so", STAND_IN_LIMIT=tmp_path / "limit"
+    )

@@ -1,5 +1,6 @@
 #include "cpu/pool.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -9,9 +10,19 @@
 
 enum { ALIGNMENT = 64, SMALLEST_BLOCK = 1024, MOST_WASTE = 4 };
 
+// Past a container's limit, allocating succeeds and the kernel then kills the process.
+static int64_t usable_bytes(void) {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  char text[32] = "";
+  FILE *file = fopen("/sys/fs/cgroup/memory.max", "re");
+  int64_t limit = file && fgets(text, sizeof text, file) ? strtoll(text, NULL, 10) : 0;
+  if (file) fclose(file);
+  return limit > 0 ? min64(limit, bytes) : bytes;
+}
+
 size_t host_room(const Options *options) {
   static _Atomic(int64_t) installed;
-  if (!installed) installed = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (!installed) installed = usable_bytes();
   return (size_t)max64(min64(options->memory_limit_bytes, installed) - counters.device_bytes, 0);
 }
 
