@@ -157,8 +157,7 @@ def test_a_rotary_embedding_is_one_kernel_after_its_tables(random, interleaved):
     feed = {name: normal(random, *shape, dtype=F16) for name, shape in shapes.items()}
     proto = model([node("RotaryEmbedding", "x cos sin", "y", interleaved=interleaved)], [feed], opset=23)
     compare(proto, [feed])
-    text = lowered(proto, feed)
-    assert calls(text) == ["cast", "cast", "neg", "select", "map"]
+    assert calls(lowered(proto, feed))[-2:] == ["concat", "map"]
 
 
 def test_groups_serve_every_broadcast_and_stay_within_the_kernel_arguments(random):

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "ep/gpu.h"
-#include "mlx/backend.h"
+#include "host/backend.h"
 #include "mlx/metal.h"
 
 // The MLX thread outlives the registration, and Apple's linker has no `-z nodelete`.
@@ -34,7 +34,7 @@ static Status backend_create(Gpu *gpu, const Options *options, Logger logger,
                              Backend **out_backend) {
   (void)gpu;
   if (options->wired_limit_bytes) metal_set_wired_limit((uint64_t)options->wired_limit_bytes);
-  return mlx_backend_create_on(MLX_METAL, options, logger, out_backend);
+  return host_backend_create_on(MLX_METAL, options, logger, out_backend);
 }
 
 const GpuKind gpu_kind = {.name = "metal",

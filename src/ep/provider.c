@@ -10,7 +10,7 @@
 #include "ep/profiler.h"
 #include "ep/run_hooks.h"
 #include "ep/selection.h"
-#include "mlx/backend.h"
+#include "host/backend.h"
 
 typedef struct {
   OrtEp base;
@@ -40,7 +40,7 @@ static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
 static Status ensure_backend(Provider *p) {
   if (p->backend) return OK;
   TRY(p->gpu ? gpu_kind.backend_create(p->gpu, &p->options, p->logger, &p->backend)
-             : mlx_backend_create(&p->options, p->logger, &p->backend));
+             : host_backend_create(&p->options, p->logger, &p->backend));
   p->backend->timeline = &p->timeline;
   p->process = getpid();
   return OK;

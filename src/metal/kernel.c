@@ -4,18 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/kernel_files.h"
-#include "base/library.h"
 #include "base/stop.h"
+#include "mlx/native.h"
 #include "mlx/write_back.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
-// Under Metal's table on a CPU, it names a library that runs the kernels; see tests/metal.py.
-#define EMULATOR_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR"
-
 enum { LANES = 32, PROBE_BYTES = 256 << 20 };
-enum { SIMD_GROUPS, UNSCATTERED };  // a node's settings
+enum { THREADS, UNSCATTERED };  // a node's settings
 
 static bool fits_int(Graph *g, Sym *size) { return guard_less(g, size, sym_int(g, INT32_MAX)); }
 
@@ -30,12 +26,13 @@ Node *metal_launch(Metal *metal, Graph *g, MetalLaunch launch) {
   if (!*text) *text = arena_copy(g->arena, launch.variant, length + 1);
   double identity =
       (double)(hash_bytes(0, launch.variant, length) >> 11);  // hoisting ignores texts
-  return ir_node(g, &(Node){OP_NATIVE, launch.dtype, launch.shape, launch.count, launch.in,
-                            .attrs.native = {*text,
-                                             MLX_KERNEL,
-                                             {launch.simd_groups, launch.unscattered},
-                                             identity,
-                                             launch.groups}});
+  return ir_node(g,
+                 &(Node){OP_NATIVE, launch.dtype, launch.shape, launch.count, launch.in,
+                         .attrs.native = {*text,
+                                          MLX_KERNEL,
+                                          {(int64_t)launch.simd_groups * LANES, launch.unscattered},
+                                          identity,
+                                          launch.groups}});
 }
 
 const char *metal_type(DType dtype) {
@@ -84,50 +81,6 @@ static Node *gather_past_scatter(Rewriter *r, Node *gather) {
 void metal_skip_scatters(Graph *g, Region *region) {
   static const Rule rules[] = {{OP_NATIVE, skip_scatters}, {OP_GATHER, gather_past_scatter}, {0}};
   rewrite(g, region, rules, NULL);
-}
-
-// ---- Playing
-
-static const char *source_of(Arena *arena, const char *name) {
-  const char *file = arena_format(arena, "%s.metal", name);
-  int i = 0;
-  while (strcmp(kernel_file_names[i], file) != 0) i++;
-  return kernel_file_texts[i];
-}
-
-static void bind_emulator(Player *p, MlxKernel *kernel) {
-  void *library;
-  const char *path = getenv(EMULATOR_VARIABLE);
-  arena_check(&p->arena, library_open(path ? path : EMULATOR_VARIABLE, &library));
-  arena_check(&p->arena, library_bind(library, (const char *[]){"emulate_metal"}, 1,
-                                      (void *)&kernel->emulate));
-}
-
-MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in) {
-  Arena *arena = &p->arena;
-  char *rest = arena_format(arena, "%s", native->attrs.native.name), *name = strsep(&rest, " ");
-  const char **inputs = NEW(arena, const char *, native->count);
-  for (int i = 0; i < native->count; i++) inputs[i] = strsep(&rest, " ");
-  Text header = {arena}, title = {arena};
-  text_add(
-      &header,
-      "#include <metal_simdgroup_matrix>\n#define UNROLL _Pragma(\"clang loop unroll(full)\")\n");
-  while (rest) {
-    const char *macro = strsep(&rest, "=");
-    text_add(&header, "#define %s %s\n", macro, strsep(&rest, " "));
-  }
-  // MLX keeps one source for each name.
-  text_add(&title, "%s_%llx", name, (unsigned long long)native->attrs.native.number);
-  MlxKernel kernel = {title.chars,
-                      header.chars,
-                      source_of(arena, name),
-                      inputs,
-                      (int)sym_eval(native->attrs.native.groups, p->run->bindings),
-                      (int)native->attrs.native.settings[SIMD_GROUPS] * LANES};
-  if (p->run->device == MLX_AS_METAL) bind_emulator(p, &kernel);
-  return player_call(p,
-                     (MlxCall){MLX_KERNEL, .count = native->count, .in = in, .dtype = native->dtype,
-                               .shape = player_shape(p, native), .kernel = &kernel});
 }
 
 // ---- The check at first use

@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "ir/build.h"
-#include "mlx/player.h"
+#include "mlx/tape.h"
 
 typedef struct Metal {
   int device;
@@ -45,7 +45,6 @@ Node *metal_numbers(Graph *g, double first, double second);
 // MLX copies a cache to scatter into it, so this lets kernels and gathers read round the scatter.
 // It comes last, so that the runtime sees a cache with one user.
 void metal_skip_scatters(Graph *g, Region *region);
-MlxArray *metal_translate(Player *p, const Node *native, MlxArray *const *in);
 
 // These give NULL where there is no kernel.
 Node *metal_cached_attention(Metal *metal, Graph *g, Node *node);

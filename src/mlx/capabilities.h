@@ -15,7 +15,7 @@ typedef struct MlxCapabilities {
   bool wide_scatter;    // of 8-byte elements
   bool half_products;   // fast ones, which accumulate in float32
   bool atomic_scatter;  // it combines floats in no fixed order
-  bool fast_paths;      // see native.h
+  bool fast_paths;      // see metal/lowering.h
   // Its allocator throws where it fails, so an evaluation may hold any amount of work.
   bool whole_segments;
   int kernel_arguments;  // of a compiled kernel

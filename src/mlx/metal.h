@@ -1,5 +1,5 @@
 // Apple's GPU, which MLX drives. It shares the host's memory, so its back end is that of the CPU
-// with another stream, MLX's fast paths (native.h), and weights in buffers that Metal knows.
+// with another stream, MLX's fast paths, and weights in buffers that Metal knows.
 #pragma once
 
 #include "base/options.h"

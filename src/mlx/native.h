@@ -1,25 +1,15 @@
-// MLX's fast paths on Metal. Each is an OP_NATIVE node, and the IR around it makes up for where
-// MLX's meaning differs from ours. They are left out with enable_compile=0, and on other devices.
+// Plays the OP_NATIVE nodes of Metal. Their `call` is one of the bridge's fast paths, or this one.
+// For MLX_KERNEL, `name` is a MetalLaunch's variant, `number` identifies that text, and the first
+// setting counts the threads of a threadgroup.
 #pragma once
 
-#include "base/log.h"
-#include "base/options.h"
-#include "mlx/capabilities.h"
+#include "mlx/player.h"
 
-// Replaces the fused nodes for which Metal has a kernel.
-void native_arrange(Graph *g, Region *region, int device, const Options *options,
-                    const Logger *logger);
+// (scales, packed zero points, the byte of each block, its shift): -zero * scale. It is one node
+// because its steps are much larger than the zero points, and would not be hoisted.
+enum { PACKED_OFFSETS = -1 };
 
-// `region`, which is decomposed, with its runs of elementwise nodes as programs that MLX compiles.
-const Region *native_group(Graph *g, const Region *region, int device, const Options *options);
+// Under Metal's table on a CPU, it names a library that runs the kernels; see tests/metal.py.
+#define EMULATOR_VARIABLE "ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR"
 
-struct Player;
-MlxArray *native_translate(struct Player *p, const Node *native, MlxArray *const *in);
-
-// ---- Among the files native*.c
-
-static inline bool native_is_on(int device, const Options *options) {
-  return options->enable_compile && mlx_capabilities(device)->fast_paths;
-}
-
-Node *native_attention(Graph *g, const Node *attention);  // or NULL
+MlxArray *native_translate(Player *p, const Node *native, MlxArray *const *in);

@@ -1,6 +1,6 @@
 // Elementwise nodes in groups, each of which MLX compiles to one kernel. A group has one result and
 // one shape, and numbers reach it as operands: MLX would print them into its source, rounded.
-#include "mlx/native.h"
+#include "metal/lowering.h"
 
 // Beside the operands, a kernel takes its result, their strides, its shape and its rank.
 enum { OTHER_ARGUMENTS = 4, MOST_STEPS = 32 };

@@ -1,4 +1,4 @@
-#include "mlx/backend.h"
+#include "host/backend.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 
 #include "cpu/schedule.h"
 #include "metal/kernel.h"
-#include "mlx/native.h"
+#include "metal/lowering.h"
 #include "mlx/tape.h"
 #include "mlx/write_back.h"
 
@@ -17,12 +17,12 @@ typedef struct {
   int device;
   const VectorCode *code;        // if it runs kernels of our own
   _Atomic(int64_t) evaluations;  // counted only for gpu_capture
-} MlxBackend;
+} HostBackend;
 
-static int device_of(const void *backend) { return ((const MlxBackend *)backend)->device; }
+static int device_of(const void *backend) { return ((const HostBackend *)backend)->device; }
 
 static const VectorCode *code_of(const void *backend) {
-  return ((const MlxBackend *)backend)->code;
+  return ((const HostBackend *)backend)->code;
 }
 
 // Work is finished when each call returns.
@@ -116,7 +116,7 @@ static Status set_capture(const MlxBridge *mlx, void *path) {
                   "option gpu_capture needs a new .gputrace path, and MTL_CAPTURE_ENABLED=1");
 }
 
-static Status run_tape(MlxBackend *backend, const TapeRun *tape) {
+static Status run_tape(HostBackend *backend, const TapeRun *tape) {
   Options *options = &backend->base.options;
   if (!*options->gpu_capture || backend->evaluations++ != options->gpu_capture_eval)
     return tape_run(tape);
@@ -135,7 +135,7 @@ static Status run(DeviceFrame *frame, const Executable *executable, const Call *
   if (!args) return out_of_memory();
   for (int i = 0; i < executable->outputs.region.args.count; i++) args[i] = call->args[i].data;
   Status status = run_tape(
-      (MlxBackend *)frame->backend,
+      (HostBackend *)frame->backend,
       &(TapeRun){executable->tape, call->bindings, args, MLX_BUILD_CPU, device_of(frame->backend),
                  &frame->backend->options, host_room(&frame->backend->options), .deliver = deliver,
                  .context = &(Destination){&executable->outputs, call}});
@@ -166,23 +166,23 @@ static const BackendMethods methods = {
     .finish = finish,
 };
 
-Status mlx_backend_create(const Options *options, Logger logger, Backend **out_backend) {
+Status host_backend_create(const Options *options, Logger logger, Backend **out_backend) {
   const char *posing = getenv(CAPABILITIES_VARIABLE);
   if (posing && *posing && strcasecmp(posing, "metal") != 0)
     return fail(STATUS_INVALID, CAPABILITIES_VARIABLE " is \"%s\", but can only be metal", posing);
-  return mlx_backend_create_on(posing && *posing ? MLX_AS_METAL : MLX_CPU, options, logger,
-                               out_backend);
+  return host_backend_create_on(posing && *posing ? MLX_AS_METAL : MLX_CPU, options, logger,
+                                out_backend);
 }
 
-Status mlx_backend_create_on(int device, const Options *options, Logger logger,
-                             Backend **out_backend) {
+Status host_backend_create_on(int device, const Options *options, Logger logger,
+                              Backend **out_backend) {
   const MlxBridge *bridge;
   TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
-  MlxBackend *backend = malloc(sizeof *backend);
+  HostBackend *backend = malloc(sizeof *backend);
   if (!backend) return out_of_memory();
-  *backend = (MlxBackend){{&methods, *options, logger},
-                          device,
-                          device == MLX_CPU && options->enable_compile ? vector_code() : NULL};
+  *backend = (HostBackend){{&methods, *options, logger},
+                           device,
+                           device == MLX_CPU && options->enable_compile ? vector_code() : NULL};
   backend->base.updates_host_memory = backend->code;
   *out_backend = &backend->base;
   return OK;

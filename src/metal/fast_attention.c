@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "ir/fused.h"
-#include "mlx/native.h"
+#include "metal/lowering.h"
 
 enum { MOST_FEW_QUERIES = 8, MOST_FEW_ROWS = 32, MOST_MASK_DEPTH = 8 };
 enum { MOST_FLOAT_TILE = 128 };  // wider tiles of float32 pass 32 KiB of threadgroup memory
