@@ -1,9 +1,11 @@
 // What takes a group's data to the other ranks. Each function needs the watchdog's turn.
 #pragma once
 
-#include "distributed/engines.h"
 #include "distributed/launch.h"
 #include "distributed/watchdog.h"
+#include "mlx/engines.h"
+
+enum { PIECE_BYTES = 16 << 20 };  // the most that one move takes or gives
 
 // The context of an errand.
 typedef struct Request {

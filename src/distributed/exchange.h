@@ -5,26 +5,6 @@
 #pragma once
 
 #include "distributed/group.h"
-
-typedef enum {
-  ALL_SUM,
-  ALL_MAX,
-  ALL_MIN,
-  ALL_GATHER,
-  SUM_SCATTER,
-  ALL_TO_ALL,
-  SEND,
-  RECEIVE,
-} Operation;
-
-typedef struct Exchange {
-  Operation operation;
-  DType dtype;
-  size_t count;  // of each rank's operand, or of what is received
-  int64_t peer;
-  const void *in;
-  void *out;
-  int64_t tag;  // tells apart calls that look alike
-} Exchange;
+#include "onnx/communication.h"
 
 MUST_USE Status exchange(Group *group, const Exchange *e);

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/map.h"
-#include "distributed/nodes.h"
+#include "distributed/models.h"
 
 typedef struct Scope {
   struct Scope *outer;
@@ -279,6 +279,7 @@ OnnxModel *import_model(Arena *arena, const OrtGraph *graph, const OrtNode *fuse
                         const OrtNode ***out_nodes) {
   Importer im = {arena, NEW(arena, OnnxModel, 1), fused != NULL};
   const OrtNode **nodes = import_graph(&im, &(Scope){0}, graph, fused, &im.model->graph);
+  im.model->communicator = &world_communicator;
   if (fused) arena_check(arena, check_ranks(&im.model->graph));
   if (out_nodes) *out_nodes = nodes;
   return im.model;

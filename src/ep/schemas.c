@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "distributed/nodes.h"
+#include "onnx/communication.h"
 #include "onnx/registry.h"
 
 enum { DOMAINS = 2, MAX_SCHEMAS = 16 };

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "distributed/nodes.h"
+#include "onnx/communication.h"
 
 Selection select_device(const Options *options) {
   if (options->device == DEVICE_CPU || options->device == DEVICE_OFF) return (Selection){0};

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <iostream>
 
-#include "distributed/engines.h"
 #include "mlx/bridge.hpp"
+#include "mlx/engines.h"
 
 namespace dist = mx::distributed;
 

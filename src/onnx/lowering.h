@@ -67,7 +67,8 @@ typedef struct Lowering {
   Graph *g;
   const OnnxNode *node;
   int version;
-  int64_t variant;  // from the operator's row
+  int64_t variant;                          // from the operator's row
+  const struct Communicator *communicator;  // once claimed
 
   // The rest is for the tracer and this module.
   bool claiming, claimed;

@@ -77,6 +77,7 @@ struct OnnxGraph {
 typedef struct OnnxModel {
   OnnxGraph graph;
   OnnxValues values;  // by id
+  const struct Communicator *communicator;
 } OnnxModel;
 
 const OnnxAttr *onnx_attr(const OnnxNode *node, const char *name);  // or NULL

@@ -1,6 +1,6 @@
 #include "onnx/partition.h"
 
-#include "distributed/nodes.h"
+#include "onnx/communication.h"
 
 typedef struct {
   Arena *arena;

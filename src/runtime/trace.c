@@ -6,6 +6,7 @@ static void begin_lowering(Tracer *t, const Instruction *instruction) {
   Lowering *l = &t->lowering;
   *l = (Lowering){
       .g = t->g, .node = node, .version = node->version, .variant = instruction->op->variant};
+  l->communicator = t->context->code.model->communicator;
   l->claimed = instruction->kind != DO_NODE;
   l->restored_count = t->at.saved;
   for (int i = 0; i < l->restored_count; i++)

@@ -3,8 +3,7 @@
 // tensors stay on the GPU.
 #include <inttypes.h>
 
-#include "distributed/exchange.h"
-#include "distributed/nodes.h"
+#include "onnx/communication.h"
 #include "onnx/registry.h"
 
 typedef struct {
@@ -13,13 +12,14 @@ typedef struct {
   int64_t rank;   // that this file is made for, or -1
   int64_t tag, peer;
   HostTensor received;  // without data; it has no type if the operand gives the form
+  const Communicator *communicator;
 } Settings;
 
-static Status join(const Settings *settings, Group **out_group) {
-  TRY(group_of_model(settings->ranks, out_group));
-  if (settings->rank < 0 || settings->rank == (*out_group)->members.rank) return OK;
+static Status join(const Settings *settings, Standing *out_standing) {
+  TRY(settings->communicator->join(settings->ranks, out_standing));
+  if (settings->rank < 0 || settings->rank == out_standing->rank) return OK;
   return fail(STATUS_INVALID, "the model is for rank %" PRId64 ", but this is rank %d",
-              settings->rank, (*out_group)->members.rank);
+              settings->rank, out_standing->rank);
 }
 
 static const HostTensor *operand(const Settings *settings, const HostTensor *inputs) {
@@ -30,9 +30,9 @@ static const HostTensor *operand(const Settings *settings, const HostTensor *inp
 static Status measure(const void *context, const HostTensor *inputs, HostTensor *y) {
   const Settings *settings = context;
   const HostTensor *x = operand(settings, inputs);
-  Group *group;
-  TRY(join(settings, &group));
-  int ranks = group->members.size, added = settings->operation == ALL_GATHER;
+  Standing standing;
+  TRY(join(settings, &standing));
+  int ranks = standing.size, added = settings->operation == ALL_GATHER;
   if (x->rank + added > MAX_RANK) return fail(STATUS_UNSUPPORTED, "the operand has too many axes");
   *y = (HostTensor){x->dtype, x->rank + added, {ranks}};
   for (int i = 0; i < x->rank; i++) y->dims[added + i] = x->dims[i];
@@ -46,12 +46,11 @@ static Status measure(const void *context, const HostTensor *inputs, HostTensor 
 static Status communicate(const void *context, const HostTensor *inputs, HostTensor *y) {
   const Settings *settings = context;
   const HostTensor *x = operand(settings, inputs);
-  Group *group;
-  TRY(join(settings, &group));
   size_t count = 1;
   for (int i = 0; i < x->rank; i++) count *= x->dims[i];
-  return exchange(group, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data,
-                                     y->data, settings->tag});
+  return settings->communicator->exchange(
+      settings->ranks, &(Exchange){settings->operation, x->dtype, count, settings->peer, x->data,
+                                   y->data, settings->tag});
 }
 
 static Status communicate_on_host(const void *context, const HostTensor *inputs, HostTensor *y) {
@@ -78,10 +77,11 @@ static Settings read_settings(Lowering *l) {
 // `x` is NULL for Recv, and so is the result for Send.
 static Node *call(Lowering *l, const Settings *settings, Node *x) {
   Node *y = NULL;
-  const Settings *copy = arena_copy(l->g->arena, settings, sizeof *settings);
-  Group *group = NULL;
-  arena_check(l->g->arena, join(settings, &group));
-  bool on_gpu = group->engine == ENGINE_NCCL;
+  Settings *copy = arena_copy(l->g->arena, settings, sizeof *settings);
+  copy->communicator = l->communicator;
+  Standing standing = {0};
+  arena_check(l->g->arena, join(copy, &standing));
+  bool on_gpu = standing.takes_device_memory;
   run_on_host(l,
               (HostCall){on_gpu ? communicate : communicate_on_host, copy, x != NULL,
                          settings->operation != SEND, on_gpu ? measure : NULL},

@@ -1,13 +1,12 @@
-#include "distributed/nodes.h"
+#include "onnx/communication.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/map.h"
-#include "distributed/group.h"
 #include "onnx/registry.h"
 
-static bool is_collective(const OnnxNode *node) {
+bool node_is_collective(const OnnxNode *node) {
   for (const OnnxOp *op = collective_ops; op->name; op++)
     if (!strcmp(op->name, node->op) && !strcmp(op->domain, node->domain)) return true;
   return false;
@@ -17,7 +16,7 @@ bool node_communicates(const OnnxNode *node) {
   FOR_EACH (attr, node->attrs)
     for (int i = 0; attr->graph && i < attr->graph->nodes.count; i++)
       if (node_communicates(&attr->graph->nodes.items[i])) return true;
-  return is_collective(node);
+  return node_is_collective(node);
 }
 
 typedef struct {
@@ -64,15 +63,4 @@ const int *order_communication(Arena *arena, OnnxGraph *graph, const size_t *pla
     nodes[n] = former[order[n]];
   }
   return order;
-}
-
-Status check_ranks(const OnnxGraph *graph) {
-  FOR_EACH (node, graph->nodes) {
-    FOR_EACH (attr, node->attrs)
-      if (attr->graph) TRY(check_ranks(attr->graph));
-    const OnnxAttr *size = is_collective(node) ? onnx_attr(node, "group_size") : NULL;
-    if (size && size->type == ATTR_INT)
-      TRY(annotate(group_check_model(size->ints[0]), "%s", node->label));
-  }
-  return OK;
 }

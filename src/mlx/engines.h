@@ -1,6 +1,6 @@
 // The C face of MLX's distributed back ends: a second table in the bridge (mlx/distributed.cpp).
 //
-// All calls are made on the thread of watchdog.h. Errors are as in mlx/bridge.h.
+// All calls are made on the thread that the process keeps for groups. Errors are as in bridge.h.
 #pragma once
 
 #ifdef __cplusplus
@@ -10,8 +10,6 @@ extern "C" {
 #include "base/dtype.h"
 
 #define MLX_ENGINES_SYMBOL "ort_mlx_engines"
-
-enum { PIECE_BYTES = 16 << 20 };  // the most that one move takes or gives
 
 typedef struct Membership {
   void *handle;  // the engine's own
