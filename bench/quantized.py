@@ -29,7 +29,7 @@ def text(random: np.random.Generator, batch: int) -> Feeds:
 
 
 MODELS = {"minilm": text, "bert": text, "resnet50": images}
-FORMS = ("float", "dynamic", "qdq", "qlinear")
+FORMS = ("float", "dynamic", "dynamic-u8", "qdq", "qlinear")
 PER_CHANNEL_OPSET = 13
 
 
@@ -51,8 +51,9 @@ def quantized_path(model: str, form: str, folder: Path) -> Path:
     original = onnx.load(source)
     if original.opset_import[0].version < PER_CHANNEL_OPSET:
         original = onnx.version_converter.convert_version(original, PER_CHANNEL_OPSET)
-    if form == "dynamic":
-        quantization.quantize_dynamic(original, path, per_channel=True)
+    if form.startswith("dynamic"):
+        weights = quantization.QuantType.QUInt8 if form.endswith("u8") else quantization.QuantType.QInt8
+        quantization.quantize_dynamic(original, path, per_channel=True, weight_type=weights)
         return path
     calibration = Calibration(MODELS[model](np.random.default_rng(1), 1))
     layout = quantization.QuantFormat.QDQ if form == "qdq" else quantization.QuantFormat.QOperator
@@ -69,7 +70,7 @@ def main(*patterns: str) -> None:
     folder = Path(tempfile.gettempdir(), "scoreboard-0")
     folder.mkdir(exist_ok=True)
     register()
-    print(f"{'':14}" + "".join(f"{form:>9}" for form in FORMS))
+    print(f"{'':14}" + "".join(f"{form:>11}" for form in FORMS))
     for model, draw in MODELS.items():
         for batch in (1, 32):
             row = f"{model}-b{batch}"
@@ -79,7 +80,7 @@ def main(*patterns: str) -> None:
             for form in FORMS:
                 session = open_session(quantized_path(model, form, folder), MLX, {"device": "gpu"}, {})
                 times.append(statistics.median(seconds(session.run, None, feed) for _ in range(100)))
-            print(f"{row:14}" + "".join(f"{time * 1e3:9.3f}" for time in times), flush=True)
+            print(f"{row:14}" + "".join(f"{time * 1e3:11.3f}" for time in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def test_qdq_convolutions(random, dtype):
     compare(qdq_network(random, feeds, dtype), feeds)
 
 
-def qdq_attention(random, feeds, dtype, heads=3, size=32):
+def qdq_attention(random, feeds, dtype, size, heads=3):
     b, width = Qdq(random, dtype), heads * size
     x, parts = b.rounded("x", b.parameters(1 / 32)), []
     for perm in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]):
@@ -135,6 +135,7 @@ def qdq_attention(random, feeds, dtype, heads=3, size=32):
         part = b.rounded(b.op("Reshape", part, b.constant(ints(0, 0, heads, size))), same)
         parts.append(b.rounded(b.op("Transpose", part, perm=perm), same))
     scores = b.rounded(b.op("MatMul", *parts[:2]), b.parameters(1 / 4))
+    scores = b.rounded(b.op("Div", scores, b.constant(F32(1.7))), b.parameters(1 / 8))
     scores = b.rounded(b.op("Add", scores, "mask"), b.parameters(1 / 4))
     weights = b.rounded(
         b.op("Softmax", scores), (b.constant(F32(1 / 256)), b.constant(np.iinfo(dtype).min + dtype(0)))
@@ -145,18 +146,25 @@ def qdq_attention(random, feeds, dtype, heads=3, size=32):
     return b.model(feeds, b.op("QuantizeLinear", mixed, *same))
 
 
-def sequences(random, sizes, width=96):
+def sequences(random, sizes, width):
     return [
         {"x": normal(random, batch, length, width), "mask": normal(random, batch, 1, 1, length)}
         for batch, length in sizes
     ]
 
 
-@pytest.mark.parametrize("dtype", [U8, I8])
-def test_qdq_attention(random, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "size", "sizes"),
+    [
+        (I8, 32, [(1, 1), (2, 17), (1, 129)] + [(3, 128), (1, 33), (1, 256), (1, 257), (2, 600)] * ON_GPU),
+        (U8, 72, [(1, 260 if ON_GPU else 36)]),
+        (U8, 12, [(1, 5), (2, 70)]),  # too odd a size for one kernel
+    ],
+)
+def test_qdq_attention(random, dtype, size, sizes):
     """A softmax that differs in its last bit may round to the next step."""
-    feeds = sequences(random, [(1, 1), (2, 17), (1, 129)] + [(3, 128), (1, 257), (2, 600)] * ON_GPU)
-    proto = qdq_attention(random, feeds, dtype)
+    feeds = sequences(random, sizes, 3 * size)
+    proto = qdq_attention(random, feeds, dtype, size)
     ours, theirs = session(proto), reference(proto)
     for feed in feeds:
         error = abs(ours.run(None, feed)[0].astype(I32) - theirs.run(None, feed)[0])
@@ -170,14 +178,15 @@ def print_steps():
     print(lowered(qdq_network(random, feeds, I8), feeds[0]))
     feeds = [{"x": normal(random, 5, 80)}]
     print(lowered(dynamic_layer(random, feeds, 80, 96), feeds[0]))
+    feeds = sequences(random, [(1, 9)], 96)
+    print(lowered(qdq_attention(random, feeds, I8, 32), feeds[0]))
 
 
 def test_a_gpu_multiplies_the_bytes(tmp_path):
     text = StandIn(tmp_path).run("from test_quantized_kernels import *; print_steps()")
     for_gpu = "".join(part.split("segment at")[0] for part in text.split("for the back end")[1:])
-    assert re.findall(r"= (\w*(?:conv|linear|matmul)) ", for_gpu) == ["integer_conv"] * 4 + ["integer_linear"]
-    assert re.findall(r"^step (reach|reduce|dynamic_linear)", text, re.MULTILINE) == [
-        "reduce",  # the pooling
-        "reach",  # of the model's input, which no kernel stores
-        "dynamic_linear",
-    ]
+    products = re.findall(r"= (\w*(?:conv|linear)) ", for_gpu)
+    assert products == ["integer_conv"] * 4 + ["integer_linear"] * 2
+    steps = " ".join(re.findall(r"^step (\w+)", text, re.MULTILINE))
+    # Only the model's input takes a kernel to measure it.
+    assert steps.endswith("reach map dynamic_linear map map map linear_hopper byte_attention")

@@ -1,5 +1,6 @@
 // The code generator's statements for each kind of node.
 #include <inttypes.h>
+#include <math.h>
 
 #include "cuda/emitter.h"
 
@@ -15,13 +16,14 @@ static const char *emit_load(Emitter *e, Node *node, Sym *index) {
 // Most numbers are arguments, so that layers which differ only in them share a kernel.
 static const char *number_text(Emitter *e, Sym *number, DType dtype) {
   const char *type = wide_type(dtype);
-  if (!dtype_is_float(dtype) && sym_is_constant(number) &&
+  if (!dtype_is_float(dtype) && !dtype_is_byte(dtype) && sym_is_constant(number) &&
       (dtype == I64 || dtype == U64 || (number->value >= -1 && number->value <= 1)))
     return FORMAT(e, "(%s)%" PRIu64 "ull", type, (uint64_t)number->value);
   if (dtype_accumulator(dtype) == F32)
     number = sym_apply(e->g, OP_BITCAST, F32, U32, number, NULL, NULL);
-  const char *word =
-      dtype == F32 ? kernel_own_word(e->k, number) : kernel_word(e->k, number_operand(number));
+  const char *word = dtype == F32 || dtype_is_byte(dtype)
+                         ? kernel_own_word(e->k, number)
+                         : kernel_word(e->k, number_operand(number));
   return FORMAT(e, "from_bits<%s>(%s)", type, word);
 }
 
@@ -125,6 +127,18 @@ static const char *emit_quantize(Emitter *e, const Node *node, Sym *index, const
                 quantizes_dynamically(node), in[1], in[2], form, in[0]);
 }
 
+static bool is_modest(const Node *x) {
+  double number;
+  return ir_as_number(x, &number) && fabs(number) > 0x1p-40 && fabs(number) < 0x1p40;
+}
+
+// Whether no part of a quotient comes near the ends of float32, where it would need a slow path.
+static bool divides_safely(Graph *g, const Node *division) {
+  Quantized x;
+  return is_modest(division->in[1]) && match_dequantized(g, division->in[0], &x) &&
+         is_modest(x.scale);
+}
+
 static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
   if (node->op == OP_QUANTIZE) return emit_quantize(e, node, index, "byte");
   if (node->op == OP_CAST && node->dtype == F32 && node->in[0]->op == OP_QUANTIZE &&
@@ -143,6 +157,9 @@ static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
   }
   const char *from = cuda_type(node->in[0]->dtype), *to = cuda_type(node->dtype);
   switch (node->op) {
+    case OP_DIV:
+      return FORMAT(e, "%s(%s)", divides_safely(e->g, node) ? "ordinary_quotient" : "op_div",
+                    operands.chars);
     case OP_CHECK: return emit_check(e, node, in[0], in[1]);
     // Half precision is rounded first, as the operand may not have passed through memory.
     case OP_CAST:
@@ -163,7 +180,11 @@ static const char *compute(Emitter *e, Node *node, Sym *index) {
   kernel_note_size(e->k, ir_size(e->g, node));
   for (int i = 0; k->group && i < k->group->reductions.count; i++)
     if (node == k->group->reductions.items[i]) return FORMAT(e, "totals[%d][lane %% OWN]", i);
-  if (node == k->anchor && e->is_writer) return "in[lane]";
+  if (node == e->given) return "in[lane]";
+  if (node == k->provided) {
+    e->k->asks_for_provided = true;
+    return FORMAT(e, "provided(%s)", index_text(e, index));
+  }
   if (node->op == OP_REACH)
     return FORMAT(e, "load_reach(%s, %s)", kernel_reach(e->k, node), index_text(e, index));
   if (!is_computed(k, node)) return emit_load(e, node, index);
@@ -210,8 +231,9 @@ static const char *emit_kept(Emitter *e, const Node *node, Sym *index) {
 }
 
 bool waits(Emitter *e, const Node *node) {
+  if (node == e->k->provided) return true;
   if (!is_computed(e->k, node)) return false;
-  if (!is_expression(node)) return true;
+  if (!is_expression(node) || node == e->given) return true;
   bool *known = map_get(&e->waiting, &node->id, sizeof node->id);
   if (known) return *known;
   known = NEW(e->g->arena, bool, 1);

@@ -63,23 +63,53 @@ void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int l
       e.body);
 }
 
+void kernel_between(Kernel *k, const char *name, const Node *from, Node *to, Shape extents,
+                    int lanes) {
+  Emitter e;
+  Domain d = begin(&e, k, &extents, lanes);
+  e.given = from;
+  emit_output(&e, to, d.index);
+  print_function(&e,
+                 FORMAT(&e, "%s(%s, const %s (&in)[%d], %s (&out)[%d])", name, d.parameters,
+                        wide_type(from->dtype), lanes, wide_type(to->dtype), lanes),
+                 e.body);
+}
+
 // ---- Writers
 
+// Whether the root is a transpose, and the kernel's coordinates are those of its operand.
+static bool permutes(Kernel *k) {
+  return k->anchor && k->computes_root && fusion_of(k->s, k->root)->permuted == k->anchor;
+}
+
+// Where a group of lanes goes. It declares what it needs in a new body.
+static const char *stored_group(Emitter *e, Sym *group) {
+  const Node *root = e->k->root;
+  new_body(e);
+  if (!permutes(e->k)) return index_text(e, group);
+  Node inverse = {OP_TRANSPOSE, root->dtype, root->in[0]->shape}, result = *root;
+  int last = ir_rank(root) - 1;
+  for (int i = 0; i <= last; i++) inverse.attrs.transpose.perm[root->attrs.transpose.perm[i]] = i;
+  inverse.shape.dim[last] = result.shape.dim[last] =
+      sym_div(e->g, root->shape.dim[last], sym_int(e->g, e->lanes));
+  return index_text(e, operand_index(e, &inverse, &result, group));
+}
+
 static void emit_root(Emitter *e, Sym *index) {
-  e->is_writer = true;
-  const char *value = emit(e, e->k->root, index);
+  e->given = e->k->anchor;
+  const char *value = emit(e, permutes(e->k) ? e->k->root->in[0] : e->k->root, index);
   text_add(&e->body->text, "    result.lanes[lane] = convert<%s>(%s);\n",
            cuda_type(e->k->root->dtype), value);
 }
 
 static void print_store(Emitter *e, const char *name, const Domain *d) {
   Kernel *k = e->k;
-  const char *type = cuda_type(k->root->dtype);
+  const char *type = cuda_type(k->root->dtype), *group = stored_group(e, d->group);
   text_add(&k->source,
            "__forceinline__ void %s_store(%s, const Lanes<%s, %d> &result) {\n"
-           "  store((%s *)%s, %s, result);\n",
-           name, d->parameters, type, e->lanes, type,
-           kernel_word(k, buffer_address(k->s, k->output)), index_text(e, d->group));
+           "%s  store((%s *)%s, %s, result);\n",
+           name, d->parameters, type, e->lanes, text_chars(&e->body->text), type,
+           kernel_word(k, buffer_address(k->s, k->output)), group);
   const Node *reach = k->computes_root ? fusion_of(k->s, k->root)->reach : NULL;
   if (reach)
     text_add(&k->source, "  note_reach(%s, result, %s);\n", kernel_reach(k, reach),

@@ -24,7 +24,7 @@ typedef struct Emitter {
   Map kept_names, waiting;
   Sym *lane;
   int lanes, names;
-  bool is_writer;
+  const Node *given;  // the function takes its elements as `in`
 } Emitter;
 
 #define FORMAT(e, ...) arena_format((e)->g->arena, __VA_ARGS__)

@@ -33,7 +33,8 @@ typedef struct {
   bool decodes;  // it takes bytes to floats, with single numbers
   int uses;
   // Through elementwise nodes and reshapes that keep the size:
-  bool follows_anchor;  // each of them with one use
+  Node *anchor;  // if each of them has one use
+  int steps;     // from there
   const Node *reduction;
   bool joins_reductions;  // its operands follow different ones
 } Past;
@@ -119,16 +120,22 @@ static void estimate_cost(Placer *p, const Node *node, Past *past) {
   past->scalar_nodes = (int)min64(nodes, MOST_SCALAR_NODES + 1);
 }
 
-static void study(Placer *p, const Node *node) {
+// The anchor that leads to `node` and to nothing else, or NULL.
+static Node *anchor_behind(const Placer *p, const Node *node) {
+  return p->pasts[node->id].uses == 1 ? p->pasts[node->id].anchor : NULL;
+}
+
+static void study(Placer *p, Node *node) {
   Past *past = &p->pasts[node->id];
   estimate_cost(p, node, past);
   past->decodes = decodes_bytes(p, node);
-  past->follows_anchor = !is_expression(node) && node->op != OP_REDUCE;
+  if (!is_expression(node) && node->op != OP_REDUCE) past->anchor = node;
   if (node->op == OP_REDUCE && reduced_run(p->s->g, node).length) past->reduction = node;
   for (int i = 0; i < node->count; i++) {
     if (!keeps_index(p->s->g, node, node->in[i])) continue;
     const Past *before = &p->pasts[node->in[i]->id];
-    past->follows_anchor |= before->follows_anchor && before->uses == 1;
+    if (!past->anchor && (past->anchor = anchor_behind(p, node->in[i])))
+      past->steps = before->steps + 1;
     past->joins_reductions |=
         past->reduction && before->reduction && past->reduction != before->reduction;
     if (!past->reduction) past->reduction = before->reduction;
@@ -191,6 +198,42 @@ static void add_anchor(Placer *p, Node *node, const Demand *demand) {
   reductions[0] = node;
 }
 
+// ---- Products that take in more than an epilogue
+
+// Marks the nodes from `node` back to its anchor.
+static void take_inside(Placer *p, Node *node) {
+  const Node *anchor = p->pasts[node->id].anchor;
+  fusion_of(p->s, node)->is_inner = true;
+  for (int i = 0; node != anchor && i < node->count; i++)
+    if (anchor_behind(p, node->in[i]) == anchor) take_inside(p, node->in[i]);
+}
+
+static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *demand) {
+  Node *softmax = mixed->op == OP_MATMUL ? anchor_behind(p, mixed->in[0]) : NULL;
+  Node *scores = softmax && softmax->op == OP_SOFTMAX ? anchor_behind(p, softmax->in[0]) : NULL;
+  if (!scores ||
+      demand->depth + p->pasts[mixed->in[0]->id].steps + p->pasts[softmax->in[0]->id].steps >
+          MOST_DEPTH ||
+      !is_byte_attention(p->s->g, scores, softmax, mixed))
+    return NULL;
+  take_inside(p, mixed->in[0]);
+  take_inside(p, softmax->in[0]);
+  fusion_of(p->s, mixed)->scores = scores;
+  fusion_of(p->s, mixed)->softmax = softmax;
+  return &byte_attention;
+}
+
+// The product that can store `root` as it goes, if that is a transpose which keeps lanes together.
+static const Node *find_permuted(const Placer *p, const Node *root) {
+  enum { MOST_LANES = 8 };
+  int last = ir_rank(root) - 1;
+  if (root->op != OP_TRANSPOSE || root->attrs.transpose.perm[last] != last ||
+      !sym_exact_div(p->s->g, root->shape.dim[last], sym_int(p->s->g, MOST_LANES)))
+    return NULL;
+  const Node *anchor = anchor_behind(p, root->in[0]);
+  return anchor && anchor->op == OP_MATMUL ? anchor : NULL;
+}
+
 // ---- Placing
 
 static void reach(Placer *p, const Node *operand, Demand from) {
@@ -245,11 +288,13 @@ static int weight(const Node *node) {
 static bool ends_kernel(const Placer *p, const Node *node, const Demand *demand) {
   const Past *past = &p->pasts[node->id];
   if (!p->s->placements[demand->root->id].anchor) return false;
-  return (node->op == OP_QUANTIZE && past->follows_anchor) ||
-         (past->joins_reductions && !is_at_totals(p, demand));
+  bool is_quantized =
+      past->anchor && (node->op == OP_QUANTIZE || (past->anchor->dtype == I32 && !past->decodes));
+  return is_quantized || (past->joins_reductions && !is_at_totals(p, demand));
 }
 
 static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
+  if (fusion_of(p->s, node)->is_inner) return true;
   if (demand->forced || !demand->root || demand->depth > MOST_DEPTH) return false;
   if (op_info[node->op].class == CLASS_LEAF) return node->op == OP_HOST || node->op == OP_IOTA;
   if (op_info[node->op].class == CLASS_VIEW) return true;
@@ -264,6 +309,7 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
            (demand->repetition == ONCE || past->cost <= most_cost);
   }
   const KernelOp *kernel = p->s->placements[node->id].kernel;
+  if (kernel && node == fusion_of(p->s, demand->root)->permuted) return kernel->has_epilogue;
   return joins_group(p, node, demand) || (kernel && kernel->has_epilogue && !demand->shared &&
                                           demand->index == p->demands[demand->root->id].index &&
                                           !p->s->placements[demand->root->id].anchor);
@@ -285,13 +331,15 @@ static void place(Placer *p, Node *node) {
     if (node->count) p->s->placements[node->in[0]->id].users++;
     return;
   }
-  if (!is_expression(node)) placement->kernel = find_kernel_op(p->s->target, p->s->g, node);
+  if (!is_expression(node) && !(placement->kernel = find_attention(p, node, demand)))
+    placement->kernel = find_kernel_op(p->s->target, p->s->g, node);
   if (!joins_user(p, node, demand)) {
     placement->stored = true;
     *demand = (Demand){.root = node, .index = ++p->next_index};
+    fusion_of(p->s, node)->permuted = find_permuted(p, node);
   }
   p->weights[demand->root->id] += weight(node);
-  if (placement->kernel) add_anchor(p, node, demand);
+  if (placement->kernel && !fusion_of(p->s, node)->is_inner) add_anchor(p, node, demand);
   if (node->op == OP_REACH) place_reach(p, node);
   reach_operands(p, node, *demand);
 }

@@ -1,4 +1,4 @@
-// What a kernel does beside computing its root: reductions that run together, and measuring.
+// What a kernel does beside computing its root: what runs inside it, and measuring.
 #pragma once
 
 #include "cuda/scheduler.h"
@@ -35,11 +35,20 @@ enum { REACH_BYTES = 8 * 128 };  // the size of Reaches in kernels/prelude.cuh
 
 typedef struct Fusion {
   Group group;
-  Node *reach;  // the OP_REACH of this node
-  Step *step;   // the last of those that store it
+  Node *reach;               // the OP_REACH of this node
+  int first_step, end_step;  // of those that store it
+  // Of a transpose: the product whose kernel stores each element in its new place.
+  const Node *permuted;
+  // Of the second product of `byte_attention`, and of each node between that and the first:
+  Node *scores, *softmax;
+  bool is_inner;
   // Of an OP_REACH:
   int number;
   bool is_measured;  // by the kernel that stored its operand
 } Fusion;
+
+// Whether the kernel `byte_attention` takes these nodes, between which lie only elementwise ones.
+bool is_byte_attention(Graph *g, const Node *scores, const Node *softmax, const Node *mixed);
+extern const KernelOp byte_attention;
 
 Fusion *fusion_of(Scheduler *s, const Node *node);  // made at first use

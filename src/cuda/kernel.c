@@ -218,7 +218,8 @@ void add_kernel_steps(Scheduler *s, Node *root) {
               .group = is_group(&fusion->group) ? &fusion->group : NULL,
               .computes_root = true,
               .output = root->dtype ? buffer_of(s, root) : NULL};
+  fusion->first_step = s->schedule->steps.count;
   add_steps(&k, anchor ? s->placements[anchor->id].kernel->build : build_map);
-  fusion->step = k.step;
+  fusion->end_step = s->schedule->steps.count;
   if (fusion->reach) fusion_of(s, fusion->reach)->is_measured = k.has_writer && !k.stores_directly;
 }

@@ -11,6 +11,11 @@ struct Kernel {
   const Target *target;
   Node *node;  // the anchor; for a map, the root
 
+  // A node whose elements the template gives, late, by `provided(index)`; and whether any is asked
+  // for.
+  const Node *provided;
+  bool asks_for_provided;
+
   // The rest is private.
   Scheduler *s;
   Node *root, *anchor;
@@ -34,11 +39,15 @@ void kernel_buffer(Kernel *k, const char *name, DType dtype, Buffer *buffer);
 // Whether no step writes the node's memory, so that a kernel may load it before `await_inputs`.
 bool kernel_is_constant(Kernel *k, Node *node);
 
-// These two define functions on the elements of a tensor, seen as one of shape `extents`, `lanes`
+// These define functions on the elements of a tensor, seen as one of shape `extents`, `lanes`
 // neighbours at a time. The last coordinate counts groups of lanes, which must divide that extent.
 //   void NAME(const Args &a, Index i0, .., Wide<T> (&out)[lanes])
 // computes `node`, which is an operand or any expression of operands.
 void kernel_reader(Kernel *k, const char *name, Node *node, Shape extents, int lanes);
+//   void NAME(const Args &a, Index i0, .., const Wide<T> (&in)[lanes], Wide<U> (&out)[lanes])
+// computes `to` from elements of `from`, a node that runs inside the kernel.
+void kernel_between(Kernel *k, const char *name, const Node *from, Node *to, Shape extents,
+                    int lanes);
 //   void NAME(const Args &a, Index i0, .., const Wide<T> (&in)[lanes])
 // takes elements of the anchor, and stores what the kernel's root makes of them. It is
 //   NAME_store(a, i0, .., NAME_value(a, i0, .., in))

@@ -46,6 +46,12 @@ Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv) {
   return ir_node(g, &proto);
 }
 
+int64_t conv_channel_run(Graph *g, const Node *conv) {
+  const Node *weight = conv->in[1];
+  bool has_one_tap = sym_is(shape_product(g, &weight->shape, 1, ir_rank(weight) - 1), 1);
+  return min64(16 / dtype_size(weight->dtype), has_one_tap ? 8 : 16);
+}
+
 Node *conv_windows(Graph *g, const Node *conv, Node *x, int axis) {
   int64_t stride = conv->attrs.conv.stride[axis], dilation = conv->attrs.conv.dilation[axis];
   Sym *outputs = ir_dim(g, conv, axis + 1), *taps = ir_dim(g, conv->in[1], axis + 1);

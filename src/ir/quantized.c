@@ -107,19 +107,19 @@ static bool is_widened_bytes(const Node *node) {
   return node->op == OP_CAST && node->dtype == F32 && dtype_is_byte(node->in[0]->dtype);
 }
 
-static bool match_centered(Graph *g, Node *node, Quantized *parts) {
+bool match_centered(Graph *g, Node *node, Quantized *out_parts) {
   Node *widened = node->op == OP_SUB ? node->in[0] : node;
-  if (!is_widened_bytes(widened)) return false;
-  parts->values = widened->in[0];
+  if (!is_widened_bytes(widened) || !shape_same(&widened->shape, &node->shape)) return false;
+  *out_parts = (Quantized){widened->in[0], ir_float(g, F32, 1)};
   if (widened == node) return true;
   Node *zero = node->in[1];
-  DType dtype = parts->values->dtype;
+  DType dtype = out_parts->values->dtype;
   if (is_widened_bytes(zero) && zero->in[0]->dtype == dtype) {
-    parts->zero_point = zero->in[0];
+    out_parts->zero_point = zero->in[0];
   } else if (holds_only(zero, lowest_of(dtype), highest_of(dtype), true)) {
-    parts->zero_point = ir_cast(g, zero, dtype);
+    out_parts->zero_point = ir_cast(g, zero, dtype);
   }
-  return parts->zero_point;
+  return out_parts->zero_point;
 }
 
 bool match_dequantized(Graph *g, Node *node, Quantized *out_parts) {
@@ -129,8 +129,8 @@ bool match_dequantized(Graph *g, Node *node, Quantized *out_parts) {
                              node->count > 2 ? node->in[2] : NULL};
     return node->attrs.dequantize.bits == 8 && !node->attrs.dequantize.block;
   }
-  bool is_scaled = node->op == OP_MUL;
-  *out_parts = (Quantized){.scale = is_scaled ? node->in[1] : ir_float(g, F32, 1)};
-  return match_centered(g, is_scaled ? node->in[0] : node, out_parts) &&
-         shape_same(&out_parts->values->shape, &node->shape);
+  if (node->op != OP_MUL) return match_centered(g, node, out_parts);
+  if (!match_centered(g, node->in[0], out_parts)) return false;
+  out_parts->scale = node->in[1];
+  return shape_same(&node->in[0]->shape, &node->shape);
 }

@@ -33,6 +33,7 @@ Node *center(Graph *g, Node *x, Node *zero_point, DType dtype);  // x - zero poi
 Node *dequantize(Graph *g, Quantized q);                         // in float32
 // Whether float32 `node` dequantizes bytes, with a zero point that is of their type.
 bool match_dequantized(Graph *g, Node *node, Quantized *out_parts);
+bool match_centered(Graph *g, Node *node, Quantized *out_parts);  // the same without a scale
 
 // (a - a_zero) times (b - b_zero) as numpy's matmul, of bytes, in exact int32. `a_zero` holds one
 // value or one for each row, and `b_zero` one or one for each column.

@@ -1,5 +1,7 @@
 // Products and convolutions of bytes. Zero points come in as corrections, which leaves the product
 // itself on raw bytes:  sum (a - p)(b - q) = sum a b - q sum a - p sum (b - q).
+#include <string.h>
+
 #include "ir/fused_conv.h"
 #include "ir/quantized.h"
 
@@ -82,7 +84,10 @@ static Node *window_sums(Graph *g, const Node *like, Node *x, Node *filler, cons
   Shape filters = weight->shape, each = like->shape;
   int last = each.rank - 1;
   filters.dim[0] = each.dim[last] = sym_int(g, like->attrs.conv.groups);
-  Node *sums = ir_integer_conv(g, like, x, ir_full(g, I8, filters, 1), filler);
+  for (int i = 1; i <= last; i++) guard_value(g, filters.dim[i]);
+  size_t count = (size_t)shape_count_now(&filters);
+  Node *ones = ir_table(g, I8, filters, memset(arena_alloc(g->arena, count, 1), 1, count));
+  Node *sums = ir_integer_conv(g, like, x, ones, filler);
   if (like->attrs.conv.groups == 1) return sums;
   shape_push(g, &each, sym_div(g, ir_dim(g, weight, 0), filters.dim[0]));
   return ir_reshape(g, ir_broadcast(g, ir_unsqueeze(g, sums, -1), each), like->shape);

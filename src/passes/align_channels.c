@@ -7,7 +7,7 @@
 enum { FEW_CHANNELS = 8 };
 
 static int64_t missing_channels(Graph *g, const Node *conv) {
-  int64_t run = 16 / dtype_size(conv->in[0]->dtype);
+  int64_t run = conv_channel_run(g, conv);
   if (conv->dtype == F64) return 0;
   return (run - guard_value(g, ir_dim(g, conv->in[1], -1)) % run) % run;
 }

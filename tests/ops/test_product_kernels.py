@@ -237,3 +237,20 @@ def test_batches_broadcast_also_from_a_small_constant(dtype):
         {"small": small},
         expected=lambda feed: [small @ feed["x"], feed["x"] @ small],
     )
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_batched_product_stores_its_result_transposed(random, dtype):
+    nodes = [
+        node("MatMul", "a b", "product"),
+        node("Relu", "product", "positive"),
+        node("Transpose", "positive", "y", perm=[2, 0, 1, 3]),
+    ]
+    feeds = [
+        {
+            "a": normal(random, batch, 3, rows, 33, dtype=dtype),
+            "b": normal(random, batch, 3, 33, 72, dtype=dtype),
+        }
+        for batch, rows in [(1, 1), (2, 65), (5, 17)]
+    ]
+    check(nodes, feeds, tolerance=3e-2 if dtype == F16 else None)

@@ -39,7 +39,7 @@ __forceinline__ bool is_inside(const Args &a, const Place &window, const Place &
 
 // Where a thread's part of a slab lies from its windows, and a bit for each that holds it.
 struct Reach {
-  Index offset;
+  Index offset, step;
   u32 inside;
 };
 
@@ -59,17 +59,24 @@ struct Fetcher {
     return DEPTH % SLAB == 0 || depth_of(step) < DEPTH;
   }
 
+  // With one tap, rows of bytes may lie at multiples of eight.
+  __forceinline__ void copy(u32 address, const void *from, bool valid, Index step) const {
+    if (INPUTS * sizeof(T) % 16 == 0) return copy_async(address, from, valid);
+    copy_eight(address, from, valid);
+    copy_eight(address + 8, (const u8 *)from + 8, valid && depth_of(step) + 8 < DEPTH);
+  }
+
   __forceinline__ void weights(const Args &a, Index step, u32 stage) const {
     EACH (i, OWN_FILTERS)
       if (has_filter(i))
-        copy_async(to + stage + (TILE_M + i * ROWS_AT_ONCE) * 128,
-                   WEIGHT + (min(filter + i * ROWS_AT_ONCE, last_filter) * DEPTH + depth_of(step)),
-                   exists(step));
+        copy(to + stage + (TILE_M + i * ROWS_AT_ONCE) * 128,
+             WEIGHT + (min(filter + i * ROWS_AT_ONCE, last_filter) * DEPTH + depth_of(step)),
+             exists(step), step);
   }
 
   __forceinline__ Reach reach_of(const Args &a, Index step) const {
     const Place tap = step_of(a, depth_of(step));
-    Reach reach = {tap.offset};
+    Reach reach = {tap.offset, step};
     EACH (i, OWN_ROWS) reach.inside |= (exists(step) && is_inside(a, windows[i], tap)) << i;
     return reach;
   }
@@ -84,7 +91,7 @@ struct Fetcher {
       }
       // Taps that share lines of memory share them in L1.
       if (TAPS > 1 && INPUTS < SLAB) copy_async_cached(address, from, reach.inside >> i & 1);
-      if (TAPS == 1 || INPUTS >= SLAB) copy_async(address, from, reach.inside >> i & 1);
+      if (TAPS == 1 || INPUTS >= SLAB) copy(address, from, reach.inside >> i & 1, reach.step);
     }
   }
 };

@@ -1,6 +1,7 @@
 // A linear layer that quantizes its input as it loads it. A block holds the whole depth of TILE_M
 // rows and of TILE_N weights in shared memory. A warp takes 16 weights, as the left operand of its
 // products, and every WARPS_K-th step of the depth.
+#include "await.cuh"
 #include "mma.cuh"
 
 constexpr int STEP = 64, STEPS = (K + STEP - 1) / STEP;
@@ -37,13 +38,23 @@ struct Spot {
 using InputSpot = Spot<INPUTS, K / 4>;
 using ResultSpot = Spot<RESULTS, TILE_N / LANES>;
 
+#if SUMS_ROWS
+__shared__ i32 row_sums[WARPS_K][TILE_M];
+
+__forceinline__ i32 provided(Index row) {
+  i32 sum = 0;
+  EACH (part, WARPS_K) sum += row_sums[part][row % TILE_M];
+  return sum;
+}
+#endif
+
 __forceinline__ void multiply(u8 *shared) {
   const u32 lane = threadIdx.x % 32, column = threadIdx.x / 32 % WARPS_N * 16,
             part = threadIdx.x / 32 / WARPS_N;
   const u32 base = shared_address(shared) + part * STEP;
   const u32 weights = base + (column + lane % 16) * ROW_BYTES + lane / 16 * 16;
   const u32 inputs = base + INPUTS_AT + lane % 8 * ROW_BYTES + lane / 8 * 16;
-  i32 sums[2][TILE_M / 8][4] = {};
+  i32 sums[2][TILE_M / 8][4] = {}, rows[TILE_M / 8][4] = {};
 #pragma unroll 6
   for (int step = 0; step < STEPS; step += WARPS_K) {
     if (STEPS % WARPS_K && step + part >= STEPS) break;
@@ -52,8 +63,17 @@ __forceinline__ void multiply(u8 *shared) {
     EACH (j, TILE_M / 8) {
       load_matrices(right, inputs + j * 8 * ROW_BYTES + step * STEP);
       EACH (half, 2) mma<W, u8>(sums[half][j], left[half], {right[2 * half], right[2 * half + 1]});
+      EACH (half, 2 * SUMS_ROWS) {
+        const u32 k = (step + part) * STEP + half * 32;
+        const u32 low = k < K ? 0x01010101 : 0, high = k + 16 < K ? 0x01010101 : 0;
+        mma<u8, u8>(rows[j], {low, low, high, high}, {right[2 * half], right[2 * half + 1]});
+      }
     }
   }
+#if SUMS_ROWS
+  if (!column && lane < 4)
+    EACH (i, TILE_M / 4) row_sums[part][i / 2 * 8 + lane * 2 + i % 2] = rows[i / 2][i % 2];
+#endif
   i32 *own =
       (i32 *)(shared + SUMS_AT) + (part * TILE_M + lane % 4 * 2) * SUM_STRIDE + column + lane / 4;
   EACH (j, TILE_M / 8)
@@ -68,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto row_at = [&](u32 row) { return min(top + row, M - 1); };
   const auto group_at = [&](u32 group) { return min(edge / LANES + group, N / LANES - 1); };
   fetch_weights(a, shared_address(shared), edge);
-  await_inputs();
+  await_inputs_after(a, row_at(InputSpot(0).row) | group_at(ResultSpot(0).group));
 
   float inputs[OWN_INPUTS][4], scale[1], zero[1];
   Kept kept[OWN_RESULTS];

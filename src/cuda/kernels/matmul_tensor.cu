@@ -84,18 +84,54 @@ __noinline__ float plain_product(const Args &a, Index batch, Index row, Index co
 }
 #endif
 
+constexpr int SUM_STRIDE = BLOCKS_N * 8 + 8;
+
+// A warp's sums pass through shared memory, 16 rows at a time, and leave as runs of whole lines.
+__forceinline__ void finish(const Args &a, const Sums &sums, Total *own, Index batch, Index top,
+                            Index edge) {
+  constexpr int ACROSS = BLOCKS_N * 8 / LANES, DOWN = 32 / ACROSS;
+  const int lane = threadIdx.x % 32;
+  const Index column = edge + lane % ACROSS * LANES;
+  Total bias[LANES] = {};
+  if (column < N) read_bias(a, column / LANES, bias);
+#pragma unroll 1
+  for (int block = 0; block < BLOCKS_M; block++, top += 16) {
+    __syncwarp();
+    EACH (i, BLOCKS_M)
+      if (i == block)
+        EACH (j, BLOCKS_N * 2)
+          store(own + (j % 2 * 8 + lane / 4) * SUM_STRIDE + j / 2 * 8, lane % 4,
+                Lanes<Total, 2>{sums[i][j / 2][j % 2 * 2], sums[i][j / 2][j % 2 * 2 + 1]});
+    __syncwarp();
+#pragma unroll(LANES > 2 ? 2 : 4)
+    for (int row = lane / ACROSS; row < 16; row += DOWN) {
+      if (top + row >= M || column >= N) break;
+      auto result = load<LANES>(own + row * SUM_STRIDE, lane % ACROSS);
+      EACH (e, LANES) {
+        Total &sum = result.lanes[e];
+#if EXACT
+        if (sum != sum) sum = plain_product(a, batch, top + row, column + e);
+#endif
+        sum += bias[e];
+      }
+      write(a, batch, top + row, column / LANES, result.lanes);
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     matmul_tensor(const __grid_constant__ Args a) {
-  __shared__ __align__(16) T left_tile[Left::SIZE];
-  __shared__ __align__(16) W right_tile[Right::SIZE];
+  constexpr int TILE_BYTES = (Left::SIZE + Right::SIZE) * sizeof(T);
+  constexpr int SUM_BYTES = THREADS / 2 * SUM_STRIDE * sizeof(Total);
+  __shared__ __align__(16) u8 shared[TILE_BYTES > SUM_BYTES ? TILE_BYTES : SUM_BYTES];
   const Index across = (N + TILE_N - 1) / TILE_N, down = (M + TILE_M - 1) / TILE_M;
   const Index batch = blockIdx.x / across / down, top = blockIdx.x / across % down * TILE_M,
               edge = blockIdx.x % across * TILE_N;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int warp = threadIdx.x / 32;
   const int warp_top = warp / WARPS_N * BLOCKS_M * 16, warp_edge = warp % WARPS_N * BLOCKS_N * 8;
   const Index left_batch = LEFT_BATCH(batch), right_batch = RIGHT_BATCH(batch);
-  Left left = {left_tile};
-  Right right = {right_tile};
+  Left left = {(T *)shared};
+  Right right = {(W *)shared + Left::SIZE};
   const auto fetch = [&](Index k) {
     left.fetch(top, M, k, K,
                [&](Index i, Index j, auto &out) { read_left(a, left_batch, i, j, out); });
@@ -123,24 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
   }
 
-  EACH (j, BLOCKS_N * 2 / LANES) {
-    const int block = j * LANES / 2, first = j * LANES % 2;
-    const Index column = edge + warp_edge + block * 8 + lane % 4 * 2 + first;
-    if (column >= N) break;
-    Total bias[LANES] = {};
-    read_bias(a, column / LANES, bias);
-    EACH (i, BLOCKS_M * 2) {
-      const Index row = top + warp_top + i * 8 + lane / 4;
-      if (row >= M) break;
-      Total result[LANES];
-      EACH (e, LANES) {
-        result[e] = sums[i / 2][block][i % 2 * 2 + first + e];
-#if EXACT
-        if (result[e] != result[e]) result[e] = plain_product(a, batch, row, column + e);
-#endif
-        result[e] += bias[e];
-      }
-      write(a, batch, row, column / LANES, result);
-    }
-  }
+  __syncthreads();
+  finish(a, sums, (Total *)shared + warp * 16 * SUM_STRIDE, batch, top + warp_top,
+         edge + warp_edge);
 }

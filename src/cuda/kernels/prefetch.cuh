@@ -12,3 +12,10 @@ __forceinline__ void copy_async_cached(u32 to, const void *from, bool valid) {
                "r"(valid ? 16 : 0)
                : "memory");
 }
+
+// The same for 8 bytes.
+__forceinline__ void copy_eight(u32 to, const void *from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}

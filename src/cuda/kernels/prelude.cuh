@@ -258,25 +258,30 @@ __forceinline__ T op_rem(T x, T y) {
     return divides_oddly(y) ? 0 : x % y;
 }
 
+// x / y to the last bit, without a branch, while nothing overflows or underflows.
+__forceinline__ float ordinary_quotient(float x, float y) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(y));
+  inverse = fmaf(inverse, fmaf(-y, inverse, 1), inverse);
+  const float rough = x * inverse;
+  return fmaf(fmaf(-rough, y, x), inverse, rough);
+}
+
 // OP_QUANTIZE, without branches or conversions. The quotient is that of a true division, as x is
 // first brought within the range. An IS_DYNAMIC scale may be too small for that, until it is
 // raised.
 template <class T, bool IS_DYNAMIC>
 struct Quantizer {
   static constexpr float ROUNDER = 0x1.8p23f, LOWEST = same_type<T, i8> ? -128 : 0;
-  float raise, scale, zero, inverse;
+  float raise, scale, zero;
 
   __forceinline__ Quantizer(float given, float zero)
-      : raise(IS_DYNAMIC && given < 0x1p-100f ? 0x1p64f : 1), scale(given * raise), zero(zero) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(scale));
-    inverse = fmaf(inverse, fmaf(-scale, inverse, 1), inverse);
-  }
+      : raise(IS_DYNAMIC && given < 0x1p-100f ? 0x1p64f : 1), scale(given * raise), zero(zero) {}
 
   // The number of steps from the zero point, plus ROUNDER, which leaves it in the low bits.
   __forceinline__ float steps(float x) const {
     x = fminf(fmaxf(x * raise, (LOWEST - zero) * scale), (LOWEST + 255 - zero) * scale);
-    const float rough = x * inverse;
-    return __fadd_rn(fmaf(fmaf(-rough, scale, x), inverse, rough), ROUNDER);
+    return __fadd_rn(ordinary_quotient(x, scale), ROUNDER);
   }
 
   __forceinline__ float level(float x) const { return steps(x) - (ROUNDER - zero); }

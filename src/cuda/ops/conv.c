@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "cuda/product.h"
+#include "ir/fused_conv.h"
 
 // A convolution with three spatial axes; those that the node lacks come first, and are 1 long.
 typedef struct {
@@ -125,7 +126,7 @@ enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8 };
 static bool accepts_product(const Target *target, Graph *g, Node *node) {
   (void)target;
   return (dtype_accumulator(node->dtype) == F32 || node->op == OP_INTEGER_CONV) &&
-         geometry_of(g, node).inputs * dtype_size(node->in[0]->dtype) % 16 == 0;
+         geometry_of(g, node).inputs % conv_channel_run(g, node) == 0;
 }
 
 static bool is_hopper(const Kernel *k) { return k->target->gpu->architecture == 90; }

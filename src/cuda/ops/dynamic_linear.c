@@ -10,7 +10,7 @@
 #include "cuda/product.h"
 
 // As in the kernel.
-enum { STEP = 64, ROW_PADDING = 16, MOST_WARPS = 16 };
+enum { STEP = 64, ROW_PADDING = 16, MOST_WARPS = 16, STATIC_BYTES = 2048 };
 // What a thread can hold of the input, in groups of four, and of the result.
 enum { MOST_OWN_INPUTS = 12, MOST_OWN_RESULTS = 16 };
 
@@ -33,7 +33,7 @@ static bool make_tile(Tile *tile, const Gpu *gpu, int64_t depth, int rows, int c
   int64_t bytes = (rows + columns) * (steps * STEP + ROW_PADDING) +
                   (int64_t)depth_warps * rows * (columns + 4) * 4;
   *tile = (Tile){rows, columns, depth_warps, 32 * column_warps * depth_warps, (int)bytes};
-  return bytes <= gpu->shared_bytes &&
+  return bytes + STATIC_BYTES <= gpu->shared_bytes &&
          rows * depth <= (int64_t)4 * MOST_OWN_INPUTS * tile->threads &&
          rows * columns <= MOST_OWN_RESULTS * tile->threads;
 }
@@ -68,12 +68,15 @@ static void add_variant(Kernel *k, const Product *p, const Tile *tile, Sym *cond
   const char *defines =
       arena_format(k->g->arena, "constexpr int TILE_M = %d, TILE_N = %d, WARPS_K = %d;\n",
                    tile->rows, tile->columns, tile->depth_warps);
+  // Blocks that start early would otherwise crowd onto the multiprocessors that are idle.
+  int shared_bytes =
+      (int)max64(tile->shared_bytes, k->target->gpu->shared_bytes / 3 + STATIC_BYTES);
   kernel_variant(k, (Variant){condition,
                               "dynamic_linear",
                               defines,
                               {block_count(k->g, p, tile, p->rows)},
                               tile->threads,
-                              tile->shared_bytes});
+                              shared_bytes});
 }
 
 static void define_layer(Kernel *k, const Product *p) {
@@ -84,7 +87,27 @@ static void define_layer(Kernel *k, const Product *p) {
   kernel_reader(k, "read_input", quantizer->in[0], SHAPE(p->rows, p->depth), 4);
   kernel_reader(k, "read_scale", quantizer->in[1], SHAPE(sym_int(g, 1)), 1);
   kernel_reader(k, "read_zero", quantizer->in[2], SHAPE(sym_int(g, 1)), 1);
+  // Weights with zero points need the sums of the quantized rows.
+  k->provided = ir_reduce(g, OP_ADD, ir_cast(g, quantizer, I32), axis_bit(ir_rank(quantizer) - 1));
+  text_add(&k->source, "__forceinline__ i32 provided(Index row);\n");
   kernel_early_writer(k, "write", SHAPE(p->rows, p->columns), lanes);
+  kernel_define(k, "SUMS_ROWS", "%d", k->asks_for_provided);
+}
+
+static int users_of(const Kernel *k, const Node *node) { return k->s->placements[node->id].users; }
+
+static void run_only_if(Kernel *k, const Node *stored, Sym *condition) {
+  const Fusion *fusion = fusion_of(k->s, stored);
+  for (int i = fusion->first_step; i < fusion->end_step; i++)
+    k->s->schedule->steps.items[i]->condition = condition;
+}
+
+// What only this layer needs is stored only where the layer is not one kernel.
+static void spare_steps(Kernel *k, Sym *are_many) {
+  const Node *quantizer = k->node->in[0], *sums = k->provided;
+  bool owns_sums = k->asks_for_provided && users_of(k, sums) == 1 && users_of(k, sums->in[0]) == 1;
+  if (owns_sums) run_only_if(k, sums, are_many);
+  if (users_of(k, quantizer) == 1 + owns_sums) run_only_if(k, quantizer, are_many);
 }
 
 static void build_apart(Kernel *k) {
@@ -102,7 +125,6 @@ static void build_layer(Kernel *k) {
     if (counts[i] > most_rows && (tiles[count] = choose_tile(k, &p, counts[i])).rows)
       most_rows = capacity(k, &p, &tiles[count++]);
   Sym *are_many = sym_less(g, sym_int(g, most_rows), p.rows);
-  Node *quantizer = k->node->in[0];
   if (sym_is(are_many, 1) || !kernel_is_constant(k, k->node->in[1])) {
     build_apart(k);
     return;
@@ -112,10 +134,9 @@ static void build_layer(Kernel *k) {
     k->step->condition = are_many;
     kernel_next_step(k);
   }
-  if (k->s->placements[quantizer->id].users == 1)
-    fusion_of(k->s, quantizer)->step->condition = are_many;
   k->step->condition = sym_sub(g, sym_int(g, 1), are_many);
   define_layer(k, &p);
+  spare_steps(k, are_many);
   for (int i = 0; i < count; i++)
     add_variant(
         k, &p, &tiles[i],

@@ -2,8 +2,8 @@
 // of the operands are read in place.
 //
 // Floor: the arithmetic, or one pass over the operands and the result.
-#include "cuda/fusion.h"
 #include "cuda/product.h"
+#include "ir/quantized.h"
 
 // An operand as [batches, outer, inner], where the inner axis is the one that is dense in memory.
 typedef struct {
@@ -57,8 +57,7 @@ static const char *batch_text(Kernel *k, const Node *x) {
 // Whether `x` holds bytes less their zero point, which float16 holds exactly.
 static bool is_centered_bytes(Graph *g, Node *x) {
   while (op_info[x->op].class == CLASS_VIEW) x = x->in[0];
-  Quantized q;
-  return x->op != OP_MUL && x->op != OP_DEQUANTIZE && match_dequantized(g, x, &q);
+  return match_centered(g, x, &(Quantized){0});
 }
 
 static bool multiplies_bytes(Graph *g, const Node *node) {
@@ -71,7 +70,7 @@ static void define_operands(Kernel *k, const Product *p, bool in_runs) {
     const char *batch, *across, *run, *element, *reader;
   } names[] = {{"LEFT_BATCH(batch)", "LEFT_ACROSS", "LEFT_RUN", "left_element", "read_left"},
                {"RIGHT_BATCH(batch)", "RIGHT_ACROSS", "RIGHT_RUN", "right_element", "read_right"}};
-  int lanes = define_product(k, in_runs ? 2 : 1);
+  int lanes = define_product(k, !in_runs ? 1 : dtype_size(k->root->dtype) < 4 ? 8 : 4);
   bool is_narrowed = multiplies_bytes(k->g, k->node);
   kernel_define(k, "IS_NARROWED", "%d", is_narrowed);
   for (int side = 0; side < 2; side++) {
