@@ -2,21 +2,23 @@
 
 enum { MOST_OVERSHOOT = 256 };  // how far a kernel may count past the last token
 
-void kernel_sequences(Kernel *k, Node *x, Node *bounds) {
+void kernel_sequences(Kernel *k, const Sequences *s) {
   Graph *g = k->g;
-  kernel_note_size(k, sym_plus(g, shape_product(g, &x->shape, 0, 2), MOST_OVERSHOOT));
-  if (bounds) {
-    kernel_input(k, "BOUNDS", bounds);
-    kernel_size(k, "SEQUENCES", sym_plus(g, ir_size(g, bounds), -1));
+  Sym *first = s->first ? sym_opaque(g, s->first) : sym_int(g, 0);
+  kernel_note_size(k, sym_plus(g, sym_add(g, first, sym_mul(g, s->batch, s->length)), MOST_OVERSHOOT));
+  kernel_size(k, "FIRST_TOKEN", first);
+  if (s->bounds) {
+    kernel_input(k, "BOUNDS", s->bounds);
+    kernel_size(k, "SEQUENCES", sym_plus(g, ir_size(g, s->bounds), -1));
   } else {
-    kernel_size(k, "LENGTH", ir_dim(g, x, 1));
+    kernel_size(k, "LENGTH", s->length);
   }
 }
 
-Sym *sequence_slots(Graph *g, Node *x, Node *bounds, int size) {
-  Sym *length = ir_dim(g, x, 1), *run = sym_int(g, size);
-  return bounds ? sym_add(g, sym_div(g, length, run), sym_plus(g, ir_size(g, bounds), -1))
-                : sym_mul(g, sym_ceil_div(g, length, run), ir_dim(g, x, 0));
+Sym *sequence_slots(Graph *g, const Sequences *s, int size) {
+  Sym *run = sym_int(g, size);
+  return s->bounds ? sym_add(g, sym_div(g, s->length, run), sym_plus(g, ir_size(g, s->bounds), -1))
+                   : sym_mul(g, sym_ceil_div(g, s->length, run), s->batch);
 }
 
 void kernel_result(Kernel *k, const char *name, int result, DType dtype, Shape shape) {

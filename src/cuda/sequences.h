@@ -3,8 +3,13 @@
 
 #include "cuda/kernel.h"
 
-// `x` is [batch, length, ..], and `bounds` is NULL or an operand in memory.
-void kernel_sequences(Kernel *k, Node *x, Node *bounds);
-Sym *sequence_slots(Graph *g, Node *x, Node *bounds, int size);
+typedef struct Sequences {
+  Sym *batch, *length;
+  Node *bounds;  // NULL, or an operand in memory
+  Sym *first;    // NULL, or without bounds the token at which the first sequence starts
+} Sequences;
+
+void kernel_sequences(Kernel *k, const Sequences *sequences);
+Sym *sequence_slots(Graph *g, const Sequences *sequences, int size);
 // Defines `name` as the address of one of the node's several results, which may go unused.
 void kernel_result(Kernel *k, const char *name, int result, DType dtype, Shape shape);

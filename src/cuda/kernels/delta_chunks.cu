@@ -3,7 +3,7 @@
 //
 // - Four carriers hold the state, transposed, as float32 sums. Each product's result is the next
 //   one's left operand, so nothing passes between them. They do only what the next state needs.
-// - Four answerers follow a chunk behind, and turn the carriers' operands into outputs.
+// - Four answerers turn the carriers' operands into outputs.
 // - A server for each stage of shared memory fills it, and writes out the outputs that have taken
 //   the place of its values.
 #include "delta_chunk.cuh"
@@ -21,8 +21,19 @@ static_assert(sizeof(Stage) == STAGE_BYTES);
 
 // From each carrier's thread to the same one among the answerers.
 struct Handover {
-  uint4 rows[(PANELS + 1) * STEPS][GROUP];  // of the state, then of the updates
+  uint4 rows[PANELS + 1][STEPS][GROUP];  // of the state, then of the updates
   float units[GROUP];
+
+  __forceinline__ void put(int place, const Rows &from) {
+    EACH (i, STEPS) rows[place][i][threadIdx.x] = {from[i][0], from[i][1], from[i][2], from[i][3]};
+  }
+
+  __forceinline__ void get(int place, Rows &to) const {
+    EACH (i, STEPS) {
+      const uint4 own = rows[place][i][threadIdx.x - GROUP];
+      to[i][0] = own.x, to[i][1] = own.y, to[i][2] = own.z, to[i][3] = own.w;
+    }
+  }
 };
 
 struct Shared {
@@ -38,10 +49,25 @@ struct Meeting {
   __forceinline__ void signal() const { signal_threads(name, threads); }
 };
 
-__forceinline__ Meeting handed() { return {1, 2 * GROUP}; }
-__forceinline__ Meeting taken() { return {2, 2 * GROUP}; }
-__forceinline__ Meeting filled(int stage) { return {3 + stage, GROUP + 32}; }
-__forceinline__ Meeting finished(int stage) { return {3 + STAGES + stage, 2 * GROUP + 32}; }
+__forceinline__ Meeting state_handed() { return {1, 2 * GROUP}; }
+__forceinline__ Meeting updates_handed() { return {2, 2 * GROUP}; }
+__forceinline__ Meeting taken() { return {3, 2 * GROUP}; }
+__forceinline__ Meeting filled(int stage) { return {4 + stage, GROUP + 32}; }
+__forceinline__ Meeting finished(int stage) { return {4 + STAGES + stage, 2 * GROUP + 32}; }
+
+// Where a chunk is among the stages.
+struct Turn {
+  int stage = 0, round = 0;
+
+  __forceinline__ Turn next() const {
+    return stage + 1 < STAGES ? Turn{stage + 1, round} : Turn{0, round + 1};
+  }
+
+  __forceinline__ Stage &await_copies(Shared &shared) const {
+    if constexpr (IS_HOPPER) barrier_wait(shared_address(&shared.stages[stage].barrier), round);
+    return shared.stages[stage];
+  }
+};
 
 __forceinline__ int member() { return threadIdx.x % GROUP; }
 
@@ -88,7 +114,7 @@ __forceinline__ float most_finite(const uint4 (&pieces)[16]) {
 // Rows past the sequence's end repeat its last one, which no term lets through.
 __forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int number) {
   const int top = threadIdx.x % 32 / 8, piece = threadIdx.x % 8, group = at.left / 8 + piece;
-  const Index slots = first_slot<CHUNK>(a, at.sequence);
+  const Index slots = FIRST_TOKEN / CHUNK + first_slot<CHUNK>(a, at.sequence);
   for (Index chunk = number; chunk < at.chunks + STAGES; chunk += STAGES) {
     const bool fills = chunk < at.chunks, empties = chunk >= STAGES;
     uint4 pieces[16];
@@ -185,39 +211,58 @@ __forceinline__ u32 values_address(const Stage &stage, int step) {
   return block_address<false>(stage.values, step, member() / 32);
 }
 
-__forceinline__ void weigh_values(const Stage &stage, float unit, Sums &out) {
+// What a carrier needs at the start of a chunk. It is read while the chunk before ends.
+struct Opening {
   Rows values;
-  EACH (step, STEPS) load_transposed(values[step], values_address(stage, step));
-  const auto weights = stage.terms.of_value.own();
-  EACH (i, 32) out[i] = weights[i] * unit * widen(T{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
-}
+  Columns::Own weights;
+  float gate, most;
 
-// The order gives each wait something else to do.
-__forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &handover) {
+  __forceinline__ void read(Shared &shared, Turn turn) {
+    filled(turn.stage).wait();
+    const Stage &stage = turn.await_copies(shared);
+    EACH (step, STEPS) load_transposed(values[step], values_address(stage, step));
+    weights = stage.terms.of_value.own();
+    gate = stage.terms.gate;
+    most = stage.most_value * fmaxf(stage.terms.most_of_value[0], stage.terms.most_of_value[1]);
+  }
+
+  __forceinline__ void weigh(const State &state, Sums &out) const {
+    const float unit = power_of_two(state.shift);
+    EACH (i, 32) out[i] = weights[i] * unit * widen(T{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
+  }
+};
+
+// Leaves the products into the state running. The order gives each wait something else to do.
+__forceinline__ void carry_chunk(const Stage &stage, const Opening &opening, State &state,
+                                 Handover &handover) {
   const Terms &terms = stage.terms;
-  Rows rows[PANELS + 1], written;
+  Rows past[PANELS], rows, written;
   Sums updates, wanted;
-  const float gate = terms.gate;
-  const float most = stage.most_value * fmaxf(terms.most_of_value[0], terms.most_of_value[1]);
-  weigh_values(stage, power_of_two(state.shift), wanted);
-  if (state.fit(most)) weigh_values(stage, power_of_two(state.shift), wanted);
-  EACH (panel, PANELS) pack_rows(rows[panel], state.sums[panel]);
+  opening.weigh(state, wanted);
+  if (state.fit(opening.most)) opening.weigh(state, wanted);
+  EACH (panel, PANELS) pack_rows(past[panel], state.sums[panel]);
 #if HAS_BETA
-  begin_products<PANELS>(rows);
-  EACH (panel, PANELS) start_product(updates, rows[panel], stage.vectors.keys[panel], panel);
-  commit_products();
   const auto of_recalled = terms.of_recalled.own();
+  begin_products<PANELS>(past);
+  EACH (panel, PANELS) start_product(updates, past[panel], stage.vectors.keys[panel], panel);
+  commit_products();
+#endif
+  taken().wait();
+  EACH (panel, PANELS) handover.put(panel, past[panel]);
+  handover.units[member()] = power_of_two(-state.shift);
+  state_handed().signal();
+  const auto to_end = terms.to_end.own();
+#if HAS_BETA
   await_products<0>(updates);
   EACH (i, 32) wanted[i] -= of_recalled[i] * updates[i];
-  pack_rows(written, wanted);
-  begin_products<1>(&written);
-  start_product(updates, written, terms.solver, false);
+  pack_rows(rows, wanted);
+  begin_products<1>(&rows);
+  start_product(updates, rows, terms.solver, false);
   commit_products();
 #else
   EACH (i, 32) updates[i] = wanted[i];
 #endif
-  const auto to_end = terms.to_end.own();
-  state.multiply(gate);
+  state.multiply(opening.gate);
   EACH (panel, PANELS) settle(state.sums[panel]);
   await_products<0>(updates);
   EACH (i, 32) wanted[i] = to_end[i] * updates[i];
@@ -226,38 +271,29 @@ __forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &han
   EACH (panel, PANELS)
     start_product<true>(state.sums[panel], written, stage.vectors.keys[panel], true);
   commit_products();
-  pack_rows(rows[PANELS], updates);
-  taken().wait();
-  EACH (i, (PANELS + 1) * STEPS) {
-    const u32(&own)[4] = rows[i / STEPS][i % STEPS];
-    handover.rows[i][member()] = {own[0], own[1], own[2], own[3]};
-  }
-  handover.units[member()] = power_of_two(-state.shift);
-  handed().signal();
-  await_products<0>(state.sums[0]);
-  settle(state.sums[PANELS - 1]);
-}
-
-// Calls take(stage) for each chunk, once `meet(stage's number)` has returned.
-template <class Meet, class Take>
-__forceinline__ void each_chunk(const Place &at, Shared &shared, Meet meet, Take take) {
-  int stage = 0, round = 0;
-#pragma unroll 1
-  for (Index chunk = 0; chunk < at.chunks; chunk++) {
-    meet(stage).wait();
-    if constexpr (IS_HOPPER) barrier_wait(shared_address(&shared.stages[stage].barrier), round);
-    take(shared.stages[stage]);
-    finished(stage).signal();
-    if (++stage == STAGES) stage = 0, round++;
-  }
+  pack_rows(rows, updates);
+  handover.put(PANELS, rows);
+  updates_handed().signal();
 }
 
 __forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
+  constexpr bool READS_AHEAD = STAGES > 2 && !(X & 1);
   State state;
-  state.each(at, [&](float &x, Index element, bool is_real) { x = is_real ? STATE[element] : 0; });
-  each_chunk(
-      at, shared, [](int stage) { return filled(stage); },
-      [&](Stage &stage) { carry_chunk(stage, state, shared.handover); });
+  state.each(at, [&](float &x, Index element, bool is_real) {
+    x = is_real ? (FIRST_TOKEN ? NEW_STATE : STATE)[element] : 0;
+  });
+  Opening opening;
+  Turn turn;
+  if (READS_AHEAD && at.chunks) opening.read(shared, turn);
+#pragma unroll 1
+  for (Index left = at.chunks; left; left--, turn = turn.next()) {
+    if (!READS_AHEAD) opening.read(shared, turn);
+    carry_chunk(shared.stages[turn.stage], opening, state, shared.handover);
+    if (READS_AHEAD && left > 1) opening.read(shared, turn.next());
+    await_products<0>(state.sums[0]);
+    settle(state.sums[PANELS - 1]);
+    finished(turn.stage).signal();
+  }
   state.multiply(power_of_two(-state.shift));
   state.each(at, [&](float &x, Index element, bool is_real) {
     if (is_real) NEW_STATE[element] = x;
@@ -287,27 +323,37 @@ __forceinline__ void put_outputs(Stage &stage, const Sums &outputs) {
 }
 
 __forceinline__ void answer_chunk(Stage &stage, const Handover &handover) {
-  Rows rows[PANELS + 1];
+  Rows past[PANELS], updates;
   Sums outputs;
-  EACH (i, (PANELS + 1) * STEPS) {
-    const auto own = bit_cast<Lanes<u32, 4>>(handover.rows[i][member()]);
-    EACH (e, 4) rows[i / STEPS][i % STEPS][e] = own.lanes[e];
-  }
+  EACH (panel, PANELS) handover.get(panel, past[panel]);
   const float unit = handover.units[member()];
-  begin_products<PANELS + 1>(rows);
-  EACH (panel, PANELS) start_product(outputs, rows[panel], stage.vectors.queries[panel], panel);
+  begin_products<PANELS>(past);
+  EACH (panel, PANELS) start_product(outputs, past[panel], stage.vectors.queries[panel], panel);
   commit_products();
-  taken().signal();
   const auto so_far = stage.terms.so_far.own(), of_output = stage.terms.of_output.own();
   await_products<0>(outputs);
   EACH (i, 32) outputs[i] *= so_far[i];
   settle(outputs);
-  begin_products<1>(&rows[PANELS]);
-  start_product(outputs, rows[PANELS], stage.terms.mixer, true);
+  updates_handed().wait();
+  handover.get(PANELS, updates);
+  begin_products<1>(&updates);
+  start_product(outputs, updates, stage.terms.mixer, true);
   commit_products();
+  taken().signal();
   await_products<0>(outputs);
   EACH (i, 32) outputs[i] *= of_output[i] * unit;
   put_outputs(stage, outputs);
+}
+
+__forceinline__ void answer(const Place &at, Shared &shared) {
+  Turn turn;
+  taken().signal();
+#pragma unroll 1
+  for (Index left = at.chunks; left; left--, turn = turn.next()) {
+    state_handed().wait();
+    answer_chunk(turn.await_copies(shared), shared.handover);
+    finished(turn.stage).signal();
+  }
 }
 
 // All four warps of a role call this. A thread starts with 168.
@@ -336,10 +382,7 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
     carry(a, at, shared);
   } else if (warp < 8) {
     set_registers<128>();
-    taken().signal();
-    each_chunk(
-        at, shared, [](int) { return handed(); },
-        [&](Stage &stage) { answer_chunk(stage, shared.handover); });
+    answer(at, shared);
   } else {
     set_registers<152>();
     if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);

@@ -272,8 +272,12 @@ extern "C" __global__ void __launch_bounds__(128, SHARERS > 2 ? 3 : 4)
     delta_terms(const __grid_constant__ Args a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-  await_inputs();
+  // A later part of a sequence starts only once the part before is being carried, so its inputs are
+  // there. It runs beside that kernel, and its last block keeps it from ending sooner.
+  if (!FIRST_TOKEN) await_inputs();
+  start_next();
   const Place at(a);
+  const u64 index = FIRST_TOKEN / CHUNK * KEY_HEADS + blockIdx.x;
   if (!at.count) return;
   Token token(a, at, 0);
   const Incoming keys(
@@ -285,12 +289,12 @@ extern "C" __global__ void __launch_bounds__(128, SHARERS > 2 ? 3 : 4)
   queries.scale(a, at, shared.vectors.queries, shared.query_factors);
   if constexpr (IS_HOPPER) publish_shared();
   __syncthreads();
-  write_vectors(reinterpret_cast<Vectors *>(ALL_VECTORS)[blockIdx.x], shared.vectors);
+  write_vectors(reinterpret_cast<Vectors *>(ALL_VECTORS)[index], shared.vectors);
   Sums overlaps, scores;
   if (HAS_BETA) multiply_by_keys(overlaps, shared.vectors.keys, shared.vectors.keys);
   multiply_by_keys(scores, shared.vectors.queries, shared.vectors.keys);
 
-  Terms *const terms = reinterpret_cast<Terms *>(ALL_TERMS) + u64(blockIdx.x) * SHARERS;
+  Terms *const terms = reinterpret_cast<Terms *>(ALL_TERMS) + index * SHARERS;
 #pragma unroll 1
   for (int first = 0; first < SHARERS; first += 2) {
     const int heads = min(2, SHARERS - first);
@@ -308,4 +312,5 @@ extern "C" __global__ void __launch_bounds__(128, SHARERS > 2 ? 3 : 4)
     __syncthreads();
     write_solvers(shared, heads, terms + first);
   }
+  if (FIRST_TOKEN && blockIdx.x + 1 == gridDim.x) await_inputs();
 }

@@ -1,5 +1,5 @@
 // Sequences whose tokens lie one after another: SEQUENCES of them between BOUNDS, or all of one
-// LENGTH.
+// LENGTH from FIRST_TOKEN on.
 #pragma once
 
 // `sequence` may be one past the last.
@@ -7,7 +7,7 @@ __forceinline__ Index first_token(const Args &a, Index sequence) {
 #ifdef BOUNDS
   return BOUNDS[sequence];
 #else
-  return sequence * LENGTH;
+  return FIRST_TOKEN + sequence * LENGTH;
 #endif
 }
 

@@ -19,7 +19,8 @@ static void build_causal_conv(Kernel *k) {
   Sym *channels = ir_dim(g, c.x, 2);
   int lanes = kernel_lanes(k, channels, 4);
   Sym *groups = sym_div(g, channels, sym_int(g, lanes));
-  kernel_sequences(k, c.x, c.bounds);
+  Sequences sequences = {ir_dim(g, c.x, 0), ir_dim(g, c.x, 1), c.bounds};
+  kernel_sequences(k, &sequences);
   kernel_type(k, "T", c.x->dtype);
   kernel_size(k, "GROUPS", groups);
   kernel_define(k, "THREADS", "%d", THREADS);
@@ -38,7 +39,7 @@ static void build_causal_conv(Kernel *k) {
                 SHAPE(ir_dim(g, c.state, 0), shape_product(g, &c.state->shape, 1, 3)), lanes);
   kernel_result(k, "OUTPUT", CAUSAL_OUTPUT, c.x->dtype, c.x->shape);
   kernel_result(k, "NEW_STATE", CAUSAL_STATE, c.x->dtype, c.state->shape);
-  Sym *blocks = sym_mul(g, sequence_slots(g, c.x, c.bounds, RUN),
+  Sym *blocks = sym_mul(g, sequence_slots(g, &sequences, RUN),
                         sym_ceil_div(g, groups, sym_int(g, THREADS)));
   kernel_variant(k, (Variant){.name = "causal_conv", .grid = {blocks}, .threads = THREADS});
 }

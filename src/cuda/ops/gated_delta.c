@@ -13,14 +13,15 @@
 enum { STEP_THREADS = 128, STEP_VALUES = 32, MOST_STEP_KEY_SIZE = 256, MOST_STEP_FLOATS = 1280 };
 enum { CHUNK = 64, CHUNK_VALUES = 64, MOST_CHUNK_KEY_SIZE = 128, LEAST_MEAN_LENGTH = 32 };
 enum { SQUARE_BYTES = 8192, COLUMNS_BYTES = 5 * CHUNK * 4 + 16, MOST_STAGES = 3, GROUP = 128 };
-enum { TERMS_SHARED_BYTES = 52 << 10 };
+enum { TERMS_SHARED_BYTES = 52 << 10, PARTS = 4, LEAST_PARTED_LENGTH = 4096 };
 
 typedef struct {
   GatedDelta d;
   int64_t query_heads, key_heads, heads, key_size, value_size;
   int64_t queries;  // that read one state
   bool by_channel;
-  Sym *tokens, *sequences;
+  Sym *tokens, *states;
+  Sequences sequences;  // those of the kernel that is being added
 } Delta;
 
 static Delta delta_of(Graph *g, const Node *node) {
@@ -33,7 +34,7 @@ static Delta delta_of(Graph *g, const Node *node) {
                  guard_value(g, ir_dim(g, d.value, 3)),
                  .by_channel = !guard_is(g, ir_dim(g, d.decay, 3), 1),
                  .tokens = shape_product(g, &d.value->shape, 0, 2),
-                 .sequences = ir_dim(g, d.state, 0)};
+                 .states = ir_dim(g, d.state, 0), .sequences = {ir_dim(g, d.value, 0), ir_dim(g, d.value, 1), d.bounds}};
   delta.queries = ceil_div(delta.query_heads, delta.heads);
   return delta;
 }
@@ -67,7 +68,7 @@ static void define_sizes(Kernel *k, const Delta *delta) {
   kernel_float(k, "EPSILON", d->epsilon);
   kernel_define(k, "VALUE_MAJOR", "%d", d->value_major);
   kernel_float(k, "SCALE", d->scale);
-  kernel_sequences(k, d->value, d->bounds);
+  kernel_sequences(k, &delta->sequences);
 }
 
 // All operands with a row for each token, but the value.
@@ -83,7 +84,7 @@ static Sym *define_states(Kernel *k, const Delta *delta, int values) {
   kernel_input(k, "STATE", delta->d.state);
   define_result(k, delta, "OUTPUT", DELTA_OUTPUT);
   define_result(k, delta, "NEW_STATE", DELTA_STATE);
-  return sym_times(k->g, delta->sequences, delta->heads * ceil_div(delta->value_size, values));
+  return sym_times(k->g, delta->states, delta->heads * ceil_div(delta->value_size, values));
 }
 
 static void add_steps(Kernel *k, const Delta *delta, bool only_captures) {
@@ -120,29 +121,24 @@ static void define_chunks(Kernel *k, const Delta *delta, const Between *between)
   kernel_buffer(k, "ALL_TERMS", U8, between->terms);
 }
 
-static void add_chunks(Kernel *k, const Delta *delta) {
-  Graph *g = k->g;
-  const GatedDelta *d = &delta->d;
-  Sym *slots = sequence_slots(g, d->value, d->bounds, CHUNK);
-  Between between = {2 * (int)ceil_div(delta->key_size, 64) * SQUARE_BYTES,
-                     (d->beta ? 2 : 1) * SQUARE_BYTES + COLUMNS_BYTES};
-  between.vectors =
-      scratch_buffer(k->s, sym_times(g, slots, delta->key_heads * between.vectors_bytes));
-  between.terms = scratch_buffer(k->s, sym_times(g, slots, delta->heads * between.terms_bytes));
-  define_chunks(k, delta, &between);
+static void add_terms(Kernel *k, const Delta *delta, const Between *between) {
+  Sym *slots = sequence_slots(k->g, &delta->sequences, CHUNK);
+  define_chunks(k, delta, between);
   kernel_define(k, "SHARED_BYTES", "%d", TERMS_SHARED_BYTES);
   define_readers(k, delta, 8);
   kernel_variant(k, (Variant){.name = "delta_terms",
-                              .grid = {sym_times(g, slots, delta->key_heads)},
+                              .grid = {sym_times(k->g, slots, delta->key_heads)},
                               .threads = GROUP,
                               .shared_bytes = TERMS_SHARED_BYTES});
+}
 
-  kernel_next_step(k);
-  int stage_bytes = (int)align_up(between.vectors_bytes + SQUARE_BYTES + between.terms_bytes, 1024);
-  int handover_bytes = between.vectors_bytes / 2 + SQUARE_BYTES + GROUP * (int)sizeof(float);
+static void add_carrying(Kernel *k, const Delta *delta, const Between *between) {
+  const GatedDelta *d = &delta->d;
+  int stage_bytes = (int)align_up(between->vectors_bytes + SQUARE_BYTES + between->terms_bytes, 1024);
+  int handover_bytes = between->vectors_bytes / 2 + SQUARE_BYTES + GROUP * (int)sizeof(float);
   int stages =
       (int)min64(MOST_STAGES, (k->target->gpu->shared_bytes - handover_bytes) / stage_bytes);
-  define_chunks(k, delta, &between);
+  define_chunks(k, delta, between);
   kernel_type(k, "T", d->value->dtype);
   kernel_define(k, "STAGES", "%d", stages);
   kernel_define(k, "STAGE_BYTES", "%d", stage_bytes);
@@ -155,11 +151,41 @@ static void add_chunks(Kernel *k, const Delta *delta) {
                               .shared_bytes = stages * stage_bytes + handover_bytes});
 }
 
+// The state of one sequence leaves multiprocessors idle. If it is long, it goes in parts, and those
+// multiprocessors find the terms of the next part meanwhile.
+static int count_parts(Kernel *k, const Delta *delta) {
+  const Gpu *gpu = k->target->gpu;
+  bool pays = gpu->architecture >= 90 && !delta->d.bounds &&
+              2 * delta->heads * ceil_div(delta->value_size, CHUNK_VALUES) <= gpu->multiprocessors &&
+              !guard_less(k->g, delta->sequences.length, sym_int(k->g, LEAST_PARTED_LENGTH)) &&
+              guard_is(k->g, delta->states, 1);
+  return pays ? PARTS : 1;
+}
+
+static void add_chunks(Kernel *k, Delta delta) {
+  Graph *g = k->g;
+  Sym *slots = sequence_slots(g, &delta.sequences, CHUNK), *rest = delta.sequences.length;
+  Between between = {2 * (int)ceil_div(delta.key_size, 64) * SQUARE_BYTES,
+                     (delta.d.beta ? 2 : 1) * SQUARE_BYTES + COLUMNS_BYTES};
+  between.vectors = scratch_buffer(k->s, sym_times(g, slots, delta.key_heads * between.vectors_bytes));
+  between.terms = scratch_buffer(k->s, sym_times(g, slots, delta.heads * between.terms_bytes));
+  int parts = count_parts(k, &delta);
+  Sym *each = sym_times(g, sym_div(g, slots, sym_int(g, parts)), CHUNK);
+  for (int part = 0; part < parts; part++, rest = sym_sub(g, rest, each)) {
+    if (!delta.d.bounds) delta.sequences.first = sym_times(g, each, part);
+    delta.sequences.length = part + 1 < parts ? each : rest;
+    if (part) kernel_next_step(k);
+    add_terms(k, &delta, &between);
+    kernel_next_step(k);
+    add_carrying(k, &delta, &between);
+  }
+}
+
 static bool goes_in_chunks(Graph *g, const Delta *delta) {
   return dtype_size(delta->d.value->dtype) == 2 && !delta->by_channel &&
          delta->query_heads == delta->key_heads && delta->key_size <= MOST_CHUNK_KEY_SIZE &&
          delta->key_size % 8 == 0 && delta->value_size % 8 == 0 &&
-         !guard_less(g, delta->tokens, sym_times(g, delta->sequences, LEAST_MEAN_LENGTH));
+         !guard_less(g, delta->tokens, sym_times(g, delta->states, LEAST_MEAN_LENGTH));
 }
 
 static void build_gated_delta(Kernel *k) {
@@ -172,7 +198,7 @@ static void build_gated_delta(Kernel *k) {
     add_steps(k, &delta, true);
     kernel_next_step(k);
   }
-  add_chunks(k, &delta);
+  add_chunks(k, delta);
 }
 
 static bool lacks_beta(const Target *target, Graph *g, Node *node) {
