@@ -85,7 +85,7 @@ def check(feeds, is_ragged=False, **form):
 )
 def test_lengths_around_the_chunks(random, dtype, heads, sizes, rule):
     spans = [(1, 1), (2, 9), (1, 31), (1, 32), (2, 64), (1, 65), (3, 191), (1, 450)]
-    spans += [(1, 4400)] * ON_GPU
+    spans += [(1, 6200)] * ON_GPU
     check([operands(random, range(0, b * n + 1, n), dtype, heads, sizes) for b, n in spans], rule=rule)
 
 

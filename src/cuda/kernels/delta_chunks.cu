@@ -211,35 +211,23 @@ __forceinline__ u32 values_address(const Stage &stage, int step) {
   return block_address<false>(stage.values, step, member() / 32);
 }
 
-// What a carrier needs at the start of a chunk. It is read while the chunk before ends.
-struct Opening {
+__forceinline__ void weigh_values(const Stage &stage, const State &state, Sums &out) {
   Rows values;
-  Columns::Own weights;
-  float gate, most;
+  EACH (step, STEPS) load_transposed(values[step], values_address(stage, step));
+  const auto weights = stage.terms.of_value.own();
+  const float unit = power_of_two(state.shift);
+  EACH (i, 32) out[i] = weights[i] * unit * widen(T{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
+}
 
-  __forceinline__ void read(Shared &shared, Turn turn) {
-    filled(turn.stage).wait();
-    const Stage &stage = turn.await_copies(shared);
-    EACH (step, STEPS) load_transposed(values[step], values_address(stage, step));
-    weights = stage.terms.of_value.own();
-    gate = stage.terms.gate;
-    most = stage.most_value * fmaxf(stage.terms.most_of_value[0], stage.terms.most_of_value[1]);
-  }
-
-  __forceinline__ void weigh(const State &state, Sums &out) const {
-    const float unit = power_of_two(state.shift);
-    EACH (i, 32) out[i] = weights[i] * unit * widen(T{u16(values[i / 8][i / 2 % 4] >> i % 2 * 16)});
-  }
-};
-
-// Leaves the products into the state running. The order gives each wait something else to do.
-__forceinline__ void carry_chunk(const Stage &stage, const Opening &opening, State &state,
-                                 Handover &handover) {
+// The order gives each wait something else to do.
+__forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &handover) {
   const Terms &terms = stage.terms;
   Rows past[PANELS], rows, written;
   Sums updates, wanted;
-  opening.weigh(state, wanted);
-  if (state.fit(opening.most)) opening.weigh(state, wanted);
+  const float gate = terms.gate;
+  const float most = stage.most_value * fmaxf(terms.most_of_value[0], terms.most_of_value[1]);
+  weigh_values(stage, state, wanted);
+  if (state.fit(most)) weigh_values(stage, state, wanted);
   EACH (panel, PANELS) pack_rows(past[panel], state.sums[panel]);
 #if HAS_BETA
   const auto of_recalled = terms.of_recalled.own();
@@ -247,11 +235,12 @@ __forceinline__ void carry_chunk(const Stage &stage, const Opening &opening, Sta
   EACH (panel, PANELS) start_product(updates, past[panel], stage.vectors.keys[panel], panel);
   commit_products();
 #endif
+  state.multiply(gate);
+  EACH (panel, PANELS) settle(state.sums[panel]);
   taken().wait();
   EACH (panel, PANELS) handover.put(panel, past[panel]);
   handover.units[member()] = power_of_two(-state.shift);
   state_handed().signal();
-  const auto to_end = terms.to_end.own();
 #if HAS_BETA
   await_products<0>(updates);
   EACH (i, 32) wanted[i] -= of_recalled[i] * updates[i];
@@ -262,8 +251,7 @@ __forceinline__ void carry_chunk(const Stage &stage, const Opening &opening, Sta
 #else
   EACH (i, 32) updates[i] = wanted[i];
 #endif
-  state.multiply(opening.gate);
-  EACH (panel, PANELS) settle(state.sums[panel]);
+  const auto to_end = terms.to_end.own();
   await_products<0>(updates);
   EACH (i, 32) wanted[i] = to_end[i] * updates[i];
   pack_rows(written, wanted);
@@ -274,24 +262,19 @@ __forceinline__ void carry_chunk(const Stage &stage, const Opening &opening, Sta
   pack_rows(rows, updates);
   handover.put(PANELS, rows);
   updates_handed().signal();
+  await_products<0>(state.sums[0]);
+  settle(state.sums[PANELS - 1]);
 }
 
 __forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
-  constexpr bool READS_AHEAD = STAGES > 2 && !(X & 1);
   State state;
-  state.each(at, [&](float &x, Index element, bool is_real) {
-    x = is_real ? (FIRST_TOKEN ? NEW_STATE : STATE)[element] : 0;
-  });
-  Opening opening;
+  const float *const past = FIRST_TOKEN ? NEW_STATE : STATE;
+  state.each(at, [&](float &x, Index element, bool is_real) { x = is_real ? past[element] : 0; });
   Turn turn;
-  if (READS_AHEAD && at.chunks) opening.read(shared, turn);
 #pragma unroll 1
   for (Index left = at.chunks; left; left--, turn = turn.next()) {
-    if (!READS_AHEAD) opening.read(shared, turn);
-    carry_chunk(shared.stages[turn.stage], opening, state, shared.handover);
-    if (READS_AHEAD && left > 1) opening.read(shared, turn.next());
-    await_products<0>(state.sums[0]);
-    settle(state.sums[PANELS - 1]);
+    filled(turn.stage).wait();
+    carry_chunk(turn.await_copies(shared), state, shared.handover);
     finished(turn.stage).signal();
   }
   state.multiply(power_of_two(-state.shift));
@@ -378,13 +361,13 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
   const Place at(a);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
-    set_registers<224>();
+    set_registers<240>();
     carry(a, at, shared);
   } else if (warp < 8) {
-    set_registers<128>();
+    set_registers<120>();
     answer(at, shared);
   } else {
-    set_registers<152>();
+    set_registers<144>();
     if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);
   }
 }
