@@ -105,7 +105,7 @@ Status launch_schedule(Launch *launch, const Schedule *schedule) {
 // On Hopper and later a kernel starts while the one before it ends, and waits in `await_inputs`.
 Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *grid,
                      void *parameter) {
-  CUlaunchAttribute attributes[2];
+  CUlaunchAttribute attributes[3];
   CUlaunchConfig config = {
       grid[0],        grid[1],    grid[2], variant->threads, 1, 1, variant->shared_bytes,
       launch->stream, attributes, 0};
@@ -117,6 +117,9 @@ Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *gri
     attributes[config.numAttrs++] = (CUlaunchAttribute){
         CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
         .value.clusterDim = {variant->cluster[0], variant->cluster[1], variant->cluster[2]}};
+  if (variant->needs_cache)
+    attributes[config.numAttrs++] = (CUlaunchAttribute){
+        CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, .value.sharedMemCarveout = 0};
   launch->after_kernel = true;
   return CU(cuLaunchKernelEx, &config, module_function(variant->module), &parameter, NULL);
 }

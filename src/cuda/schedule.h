@@ -55,6 +55,7 @@ typedef struct Variant {
   int threads, shared_bytes;
   int cluster[3];         // blocks in a cluster; zeros for none
   int most_shared_bytes;  // if variants that differ only in `shared_bytes` are to share a binary
+  bool needs_cache;       // it reads at random, so L1 is worth more than starting early
   Module *module;
 } Variant;
 
