@@ -75,12 +75,12 @@ static Status create_result(Frame *frame, const Plan *plan, const PlanResult *re
     (*out_tensor = frame_input(frame, plan, result->index))->references++;
     return OK;
   }
+  if (result->window) return tensor_create(&frame->spare, result->dtype, 0, NULL, out_tensor);
   int64_t dims[MAX_RANK];
   shape_eval(&result->shape, &frame->bindings, dims);
   TRY(tensor_create(&frame->spare, result->dtype, result->shape.rank, dims, out_tensor));
   Tensor *tensor = *out_tensor;
   tensor->hints = result->hints;
-  if (result->window) return OK;
   if (result->output >= 0)
     return io->output(io->context, result->output, dims, tensor->rank, &tensor->memory);
   return tensor_allocate(&frame->device, tensor, result->source == FROM_DEVICE && !result->to_host);

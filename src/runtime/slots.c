@@ -6,12 +6,15 @@
 Status tensor_create(SpareTensors *spare, DType dtype, int rank, const int64_t *dims,
                      Tensor **out_tensor) {
   Tensor *tensor = *out_tensor =
-      spare && spare->count ? spare->items[--spare->count] : malloc(sizeof *tensor);
+      spare && spare->count ? spare->items[--spare->count] : calloc(1, sizeof *tensor);
   if (!tensor) return out_of_memory();
-  *tensor = (Tensor){.references = 1, .dtype = dtype, .rank = rank};
+  tensor->references = 1;
+  tensor->dtype = dtype;
+  tensor->rank = rank;
+  tensor->capacity = 0;
   int64_t count = 1;
   for (int i = 0; i < rank; i++) count *= tensor->dims[i] = dims[i];
-  tensor->memory.bytes = dtype_bytes(dtype, count);
+  tensor->memory = (Memory){.bytes = dtype_bytes(dtype, count)};
   return OK;
 }
 

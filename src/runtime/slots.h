@@ -46,7 +46,7 @@ static inline bool is_aligned(Memory memory) {
   return !memory.on_device || !memory.bytes || (uintptr_t)memory.data % 16 == 0;
 }
 
-// With one reference, and no memory yet. `spare` may be NULL.
+// With one reference, and no memory yet. With `spare`, the caller must set its hints.
 MUST_USE Status tensor_create(SpareTensors *spare, DType dtype, int rank, const int64_t *dims,
                               Tensor **out_tensor);
 MUST_USE Status tensor_allocate(const Device *device, Tensor *tensor, bool on_device);
