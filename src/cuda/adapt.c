@@ -3,7 +3,7 @@
 #include "cuda/turn.h"
 #include "passes/rewrite.h"
 
-const char NATIVE_SORT[] = "sort", NATIVE_TURN[] = "turn";
+const char NATIVE_SORT[] = "sort", NATIVE_TURN[] = "turn", NATIVE_COPIES[] = "copies";
 
 // From this many elements on, a pass that turns a tensor costs less than reading it across memory.
 enum { LEAST_TURNED = 1 << 19 };
@@ -70,6 +70,27 @@ static Node *store_turn(Rewriter *r, Node *node) {
   return ir_rebuild(g, node, operands);
 }
 
+static bool are_like_parts(const Node *a, const Node *b) {
+  return a->op == OP_SLICE && b->op == OP_SLICE && a->in[0] == b->in[0] &&
+         shape_same(&a->shape, &b->shape);
+}
+
+// Results that are parts of one tensor, as those of a Split are, leave it together.
+static void join_parts(Graph *g, NodeList results) {
+  enum { LEAST_PARTS = 3, MOST_PARTS = 8 };
+  for (int first = 0, count; first < results.count; first += count) {
+    Node **parts = results.items + first;
+    for (count = 1; count < min64(MOST_PARTS, results.count - first); count++)
+      if (!are_like_parts(parts[0], parts[count])) break;
+    if (count < LEAST_PARTS) continue;
+    g->origin = parts[0]->origin;
+    Node *copies = ir_node(g, &(Node){OP_NATIVE, DTYPE_NONE, .count = count, .in = parts,
+                                      .attrs.native = {NATIVE_COPIES}});
+    for (int i = 0; i < count; i++)
+      parts[i] = ir_pick(g, copies, i, parts[i]->dtype, parts[i]->shape);
+  }
+}
+
 void adapt_to_kernels(Graph *g, Region *region) {
   static const Rule rules[] = {{OP_SCATTER, sort_updates},
                                {OP_ARGSORT, whole_sort},
@@ -79,4 +100,5 @@ void adapt_to_kernels(Graph *g, Region *region) {
                                {OP_NORM, store_turn},
                                {0}};
   rewrite(g, region, rules, NULL);
+  join_parts(g, region->results);
 }

@@ -1,7 +1,7 @@
 // Images sampled between their pixels: at given points, and over regions, with as many samples as
 // each asks for. Channels lie last, so that neighbouring threads read neighbouring ones.
 //
-// Floor: each pixel of a point or region once from L2. Little of L1 is cache here.
+// Floor: each pixel of a point or region once from L2.
 #include "cuda/kernel.h"
 
 enum { THREADS = 128, FEW_CHANNELS = 8 };
@@ -9,6 +9,16 @@ enum { THREADS = 128, FEW_CHANNELS = 8 };
 static bool accepts(const Target *target, Graph *g, Node *node) {
   (void)target, (void)g;
   return dtype_accumulator(node->dtype) == F32 && dtype_accumulator(node->in[1]->dtype) == F32;
+}
+
+// A launch that fills the GPU gains more from L1 than from overlapping its neighbours.
+static void add_variants(Kernel *k, Variant variant) {
+  Variant large = variant;
+  large.condition =
+      sym_less(k->g, sym_int(k->g, 16 * (int64_t)k->target->gpu->multiprocessors), variant.grid[0]);
+  large.needs_cache = true;
+  kernel_variant(k, large);
+  kernel_variant(k, variant);
 }
 
 static void build_roi_align(Kernel *k) {
@@ -32,7 +42,7 @@ static void build_roi_align(Kernel *k) {
       THREADS, lanes, MAX_BIN_SAMPLES, (int)node->attrs.roi_align.averages,
       (int)node->attrs.roi_align.half_pixel, (int)node->attrs.roi_align.ratio);
   Sym *blocks = sym_ceil_div(g, ir_size(g, node), sym_int(g, (int64_t)THREADS * lanes));
-  kernel_variant(k, (Variant){NULL, "roi_align", defines, {blocks}, THREADS});
+  add_variants(k, (Variant){NULL, "roi_align", defines, {blocks}, THREADS});
 }
 
 // Few channels are read where they lie, all by one thread.
@@ -61,7 +71,7 @@ static void build_bilinear(Kernel *k) {
       arena_format(g->arena, "constexpr int THREADS = %d, LANES = %d, OWN = %d, ZEROS = %d;\n",
                    THREADS, lanes, own, (int)node->attrs.bilinear.zeros);
   Sym *blocks = sym_ceil_div(g, sym_mul(g, points, groups), sym_int(g, (int64_t)THREADS * own));
-  kernel_variant(k, (Variant){NULL, "bilinear", defines, {blocks}, THREADS});
+  add_variants(k, (Variant){NULL, "bilinear", defines, {blocks}, THREADS});
 }
 
 const KernelOp sampling_kernels[] = {

@@ -1,4 +1,4 @@
-"""Transposes at the edges of the tiles that a GPU moves them in."""
+"""Transposes at the edges of the tiles that a GPU moves them in, and other copies."""
 
 import re
 
@@ -36,6 +36,13 @@ def test_rows_that_lie_across_memory(random):
     check([node("GridSample", "x grid", "y", padding_mode="reflection")], [feed], tolerance=1e-3)
 
 
+@pytest.mark.parametrize("dtype, axis", [(F32, 1), (F16, 0)])
+def test_the_parts_of_a_split_leave_together(random, dtype, axis):
+    names = " ".join(f"y{i}" for i in range(12))
+    feeds = [{"x": normal(random, *np.roll([rows, 68], 1 - axis), dtype=dtype)} for rows in (1, 171)]
+    check([node("Split", "x", names, axis=axis, num_outputs=12)], feeds, names, tolerance=0)
+
+
 def print_steps():
     for shape, perm in (((300, 200), [1, 0]), ((30, 20), [1, 0]), ((90, 80, 64), [1, 0, 2])):
         feed = {"x": np.zeros(shape, F32)}
@@ -43,5 +50,5 @@ def print_steps():
 
 
 def test_only_large_transposes_of_the_dense_axis_take_tiles(tmp_path):
-    text = StandIn(tmp_path).run("from test_turn_kernels import *; print_steps()", STAND_IN_ARCHITECTURE=80)
+    text = StandIn(tmp_path).run("from test_copy_kernels import *; print_steps()", STAND_IN_ARCHITECTURE=80)
     assert re.findall(r"^step (\w+)", text, re.MULTILINE) == ["turn", "map", "map"]
