@@ -62,12 +62,12 @@ def test_large_transfers(random, count):
 
 
 @pytest.mark.gpu
-def test_our_kernels_and_mlx_replay_as_one_graph(random):
+def test_a_product_and_a_sort_replay_as_one_graph(random):
     nodes = [node("MatMul", "x w", "p"), node("TopK", "p k", "best at"), node("Neg", "best", "y")]
     feeds = [{"x": random.integers(-2, 3, (64, 512)).astype(F16)} for _ in range(4)]
     constants = {"w": random.integers(-2, 3, (512, 512)).astype(F16), "k": np.array([5])}
     steps = lowered(model(nodes, feeds, constants=constants), feeds[0])
-    assert all(f"step {kind}" in steps for kind in ("linear", "map", "mlx"))
+    assert all(f"step {kind}" in steps for kind in ("linear", "sort"))
     counting = Counting()
     check(nodes, feeds, constants=constants)
     assert counting.replays >= 4
