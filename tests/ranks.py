@@ -49,7 +49,8 @@ def _run_ranks(function, arguments, environments, codes):
             ranks.append(subprocess.Popen(_command(function, arguments), env=environment))
             stack.callback(ranks[-1].wait)
             stack.callback(ranks[-1].kill)
-        assert [each.wait(SECONDS) for each in ranks] == codes
+        found = [each.wait(SECONDS) for each in ranks]
+        assert found == codes, f"the ranks ended with {found}"
 
 
 def on_ring(size, function, *arguments, codes=None):

@@ -129,7 +129,7 @@ def test_spoiled_graphs_give_a_result_or_an_error(random):
         return [each.tobytes() for each in limited(proto).run(None, feed)]
 
     refused = 0
-    for seed in range(GRAPHS // (20 if ON_GPU else 2)):
+    for seed in range(max(GRAPHS // (20 if ON_GPU else 2), 2)):
         proto, (feed, *_) = draw_graph(random, seed)
         ours, before = limited(with_open_shapes(proto)), run(proto, feed)
         for victim in "xy" * 3:

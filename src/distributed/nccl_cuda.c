@@ -180,7 +180,10 @@ static Status make_room(void) {
   return OK;
 }
 
-static void leave(void) { watchdog_run_last(release, &room.world, LEAVING_SECONDS); }
+// An abort that is under way must end before the libraries that it uses do.
+static void leave(void) {
+  if (watchdog_await(LEAVING_SECONDS)) watchdog_run_last(release, &room.world, LEAVING_SECONDS);
+}
 
 static Status ask_join(const Launch *launch, Membership *out_group) {
   Gpu *gpus;

@@ -68,15 +68,13 @@ static Status read_limit(double *out_seconds) {
   return fail(STATUS_INVALID, LIMIT_VARIABLE " is '%s', but must be seconds above 0, or inf", text);
 }
 
-// Returns whether the errand ended in time.
-static bool await(Errand *errand, void *context, double seconds) {
+bool watchdog_await(double seconds) {
+  if (worker.process != getpid()) return true;
   struct timespec deadline;
   clock_gettime(CLOCK_REALTIME, &deadline);
   int64_t nanoseconds = deadline.tv_nsec + (int64_t)(fmin(seconds, LONGEST_SECONDS) * NANOSECONDS);
   deadline.tv_sec += nanoseconds / NANOSECONDS;
   deadline.tv_nsec = nanoseconds % NANOSECONDS;
-  worker.context = context;
-  set_errand(errand);
   poll_until(false);
   pthread_mutex_lock(&worker.lock);
   while (worker.errand && !pthread_cond_timedwait(&worker.changed, &worker.lock, &deadline)) {
@@ -84,6 +82,12 @@ static bool await(Errand *errand, void *context, double seconds) {
   bool ended = !worker.errand;
   pthread_mutex_unlock(&worker.lock);
   return ended;
+}
+
+static bool await(Errand *errand, void *context, double seconds) {
+  worker.context = context;
+  set_errand(errand);
+  return watchdog_await(seconds);
 }
 
 Status watchdog_take_turn(void) {

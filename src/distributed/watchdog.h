@@ -11,7 +11,7 @@
 
 typedef Status Errand(void *context);
 
-// All but the last three functions need the turn. Taking it fails in the child of a fork.
+// All but the last four functions need the turn. Taking it fails in the child of a fork.
 MUST_USE Status watchdog_take_turn(void);
 void watchdog_end_turn(void);
 
@@ -29,6 +29,9 @@ MUST_USE Status watchdog_give_up(Status cause);
 
 // For an errand: whether its caller has stopped waiting.
 bool watchdog_has_given_up(void);
+
+// Returns whether the thread was idle, or became so in time.
+bool watchdog_await(double seconds);
 
 // For a process that exits: runs `errand`, unless the thread is busy or has failed.
 void watchdog_run_last(Errand *errand, void *context, double seconds);
