@@ -118,7 +118,7 @@ class Step:
     def __init__(self, session: ort.InferenceSession, case: Case, has_graph: bool = False) -> None:
         self.session, self.binding, self.values = session, session.io_binding(), []
         self.device, self.dtype = score.DEVICES[session.get_providers()[0]], MODELS[case.model].dtype
-        self.options = ort.RunOptions()
+        self.options = ort.RunOptions() if has_graph else None  # empty ones cost 20 us a run
         if has_graph:
             self.options.add_run_config_entry("gpu_graph_id", str(next(GRAPH_NUMBERS)))
         feed, cache_shape = lengths(case)

@@ -31,13 +31,17 @@ enum {
 
 // Whether the kernel takes an OP_LINEAR or OP_PACKED_LINEAR.
 bool is_thin_linear(const Target *target, Graph *g, Node *node);
-// Of such a node, or of an OP_THIN_LINEAR.
+// Of such a node, or of an OP_THIN_LINEAR. OP_GATED_LINEAR is the latter for more rows, with a
+// gating and nothing else.
 ThinLinear thin_linear_of_node(const Node *node);
 
 // OP_APPEND_ATTEND is an OP_CACHED_ATTENTION that takes the caches without their new rows, and
 // gives them with those. A late norm's `scaled` stands in the place of the query or the new keys.
 // The lengths are absent if they are those with the new tokens.
 enum { APPEND_ATTENDED, APPEND_CACHES, APPEND_RESULTS = APPEND_CACHES + 2 };
+
+// OP_APPEND is two scatters that replace the same rows: its operands are (keys, values, indices,
+// new keys, new values), and it gives the first two.
 
 // Whether the kernel takes an OP_CACHED_ATTENTION.
 bool has_few_queries(const Target *target, Graph *g, Node *node);

@@ -70,6 +70,22 @@ static Node *without_new_rows(Graph *g, const Node *attention) {
   return ir_rebuild(g, attention, in);
 }
 
+// Any other attention's two scatters become one kernel.
+static bool pair_scatters(Graph *g, const Node *attention, Node **replacements) {
+  Node *keys = appending_scatter(attention, CACHED_KEYS);
+  Node *values = appending_scatter(attention, CACHED_VALUES);
+  if (!keys || !values || replacements[keys->id] || replacements[values->id] ||
+      keys->in[1] != values->in[1] || !shape_same(&keys->shape, &values->shape) ||
+      keys->attrs.scatter.combine != SCATTER_REPLACE ||
+      values->attrs.scatter.combine != SCATTER_REPLACE)
+    return false;
+  Node *in[] = {keys->in[0], values->in[0], keys->in[1], keys->in[2], values->in[2]};
+  Node *both = ir_node(g, &(Node){OP_APPEND, DTYPE_NONE, SCALAR_SHAPE, COUNT_OF(in), in});
+  replacements[keys->id] = ir_pick(g, both, 0, keys->dtype, keys->shape);
+  replacements[values->id] = ir_pick(g, both, 1, values->dtype, values->shape);
+  return true;
+}
+
 void fuse_appends(Graph *g, const Target *target, Region *region) {
   NodeList order = region_order(g, region);
   int count = g->node_count;
@@ -77,11 +93,14 @@ void fuse_appends(Graph *g, const Target *target, Region *region) {
   bool has_changed = false;
   FOR_EACH (each, order) {
     Node *node = *each;
-    if (node->op != OP_CACHED_ATTENTION || !cached_attention_of_node(node).new_keys) continue;
+    if (node->op != OP_CACHED_ATTENTION) continue;
     g->origin = node->origin;
-    if (!has_few_queries(target, g, node) || !fuse_append(g, node, replacements))
-      replacements[node->id] = without_new_rows(g, node);
-    has_changed = true;
+    bool has_new_rows = cached_attention_of_node(node).new_keys;
+    has_changed |= has_new_rows;
+    if (has_new_rows && has_few_queries(target, g, node) && fuse_append(g, node, replacements))
+      continue;
+    if (has_new_rows) replacements[node->id] = without_new_rows(g, node);
+    has_changed |= pair_scatters(g, node, replacements);
   }
   if (has_changed) substitute(g, region, replacements, count);
 }

@@ -57,14 +57,18 @@ static bool is_product(const Rewriter *r, Node *node) {
          is_thin_linear(r->context, r->g, node);
 }
 
+static bool is_layer(const Node *node) {
+  return node->op == OP_LINEAR || node->op == OP_PACKED_LINEAR;
+}
+
 // A product, or a stretch of its columns.
 static bool is_factor(const Rewriter *r, Node *node) {
-  if (node->op != OP_SLICE) return is_product(r, node);
+  if (node->op != OP_SLICE) return is_layer(node);
   for (int i = 0; i < ir_rank(node); i++)
     if (node->attrs.slice.step[i] != 1 || !sym_is_constant(node->attrs.slice.start[i]) ||
         (i < ir_rank(node) - 1 && !sym_same(node->shape.dim[i], node->in[0]->shape.dim[i])))
       return false;
-  return sym_is_constant(ir_dim(r->g, node, -1)) && is_product(r, node->in[0]);
+  return sym_is_constant(ir_dim(r->g, node, -1)) && is_layer(node->in[0]);
 }
 
 // Writes `node` as an expression of at most two factors, if it is one.
@@ -120,8 +124,10 @@ static Node *fuse_gating(Rewriter *r, Node *root) {
   Gating gating = {r, {.arena = r->g->arena}};
   if (!spell(&gating, root) || !gating.factors[1]) return NULL;
   ThinLinear layers[2];
-  bool fits = true;
+  bool fits = true, is_thin = true;
   for (int i = 0; i < 2; i++) {
+    Node *factor = gating.factors[i];
+    is_thin &= is_product(r, factor->op == OP_SLICE ? factor->in[0] : factor);
     layers[i] = factor_layer(r->g, gating.factors[i], &fits);
     fits &= !layers[i].bias && gating.factors[i]->dtype == root->dtype &&
             shape_same(&gating.factors[i]->shape, &root->shape);
@@ -130,7 +136,10 @@ static Node *fuse_gating(Rewriter *r, Node *root) {
     return NULL;
   layers->weights[1] = layers[1].weights[0];
   layers->gating = gating.text.chars;
-  return thin_linear(r->g, layers, root);
+  Node *fused = thin_linear(r->g, layers, root), wide = *fused;
+  if (is_thin) return fused;
+  wide.op = OP_GATED_LINEAR;
+  return find_kernel_op(r->context, r->g, &wide) ? ir_node(r->g, &wide) : NULL;
 }
 
 // ---- Norms and residuals

@@ -23,6 +23,7 @@ static bool lay_out(PackedTiling *t, const Gpu *gpu, const PackedLayer *layer, i
       (layer->block % stage_depth && stage_depth % layer->block))
     return false;
   t->stage_depth = stage_depth;
+  if (!t->sharers) t->sharers = 1;
   t->run_depth = t->rows <= 96 && t->resident == 1 ? stage_depth / 2 : 32;
   t->threads = t->resident > 1 || t->rows > 128 ? 384 : 512;
   int width = PACKED_TILE_WEIGHTS, room = (gpu->shared_bytes + RESERVED_BYTES) / t->resident;
@@ -38,14 +39,17 @@ static bool lay_out(PackedTiling *t, const Gpu *gpu, const PackedLayer *layer, i
          (t->blocks == 1 || (!layer->experts && layer->depth / stage_depth >= t->blocks));
 }
 
-static int64_t tiles_across(const PackedLayer *layer) {
-  return ceil_div(layer->columns * layer->parts, PACKED_TILE_WEIGHTS);
+static int64_t tiles_across(const PackedTiling *t, const PackedLayer *layer) {
+  return ceil_div(ceil_div(layer->columns * layer->parts, PACKED_TILE_WEIGHTS), t->sharers) *
+         t->sharers;
 }
 
 int64_t packed_clusters(const PackedTiling *t, const Gpu *gpu, const PackedLayer *layer,
                         int64_t rows) {
-  int64_t tiles = (layer->experts ? rows : ceil_div(rows, t->rows)) * tiles_across(layer);
-  return t->blocks > 1 ? tiles : min64(tiles, (int64_t)t->resident * gpu->multiprocessors);
+  int64_t tiles = (layer->experts ? rows : ceil_div(rows, t->rows)) * tiles_across(t, layer);
+  return t->blocks > 1 ? tiles
+                       : min64(tiles, (int64_t)t->resident * (gpu->multiprocessors / t->sharers) *
+                                          t->sharers);
 }
 
 // Experts are taken to be chosen at random.
@@ -61,7 +65,7 @@ static double strips(const PackedTiling *t, const PackedLayer *layer, double row
 // The constants are a fit to timings on an H100.
 double packed_estimate(const PackedTiling *t, const Gpu *gpu, const PackedLayer *layer,
                        int64_t rows) {
-  double blocks = ceil(strips(t, layer, (double)rows)) * (double)tiles_across(layer) * t->blocks;
+  double blocks = ceil(strips(t, layer, (double)rows)) * (double)tiles_across(t, layer) * t->blocks;
   // Large clusters leave some multiprocessors of each group unused: of 132, these many take part.
   static const int usable[] = {[1] = 132, [2] = 132, [3] = 108, [4] = 120, [8] = 96};
   double waves = ceil(blocks * 132 / (gpu->multiprocessors * usable[t->blocks]));

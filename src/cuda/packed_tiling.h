@@ -18,6 +18,7 @@ typedef struct PackedTiling {
   int rows;       // of the input
   int blocks;     // in a cluster, which split the depth
   int resident;   // blocks on a multiprocessor
+  int sharers;    // or neighbours in a cluster, which share their input
   int run_depth;  // how much is decoded at a time
   int stage_depth, stages, stage_bytes, head_bytes, shared_bytes, threads;
 } PackedTiling;

@@ -77,6 +77,11 @@ static Node *filled_rows(Graph *g, const CachedAttention *a, Node *cache) {
 
 Node *decompose_cached_attention(Graph *g, Node *node) {
   CachedAttention c = cached_attention_of_node(node);
+  // A prompt attends to its own rows, with no need of the cache.
+  if (c.new_keys && c.causal && !c.window && ir_is_number(c.first, 0) &&
+      sym_same(c.longest, ir_dim(g, c.query, 1)))
+    return attend(g, (Attending){c.query, c.new_keys, c.new_values, c.scale, c.softcap,
+                                 .causal_offset = sym_int(g, 0), .sinks = c.sinks});
   Attending a = {c.query,
                  filled_rows(g, &c, c.keys),
                  filled_rows(g, &c, c.values),

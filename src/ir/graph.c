@@ -10,7 +10,7 @@
 #include "ir/fold.h"
 #include "ir/fused.h"
 #include "ir/gated_delta.h"
-#include "ir/packed_swiglu.h"
+#include "ir/packed.h"
 #include "ir/quantized.h"
 #include "ir/recurrence.h"
 #include "ir/selective_scan.h"

@@ -172,7 +172,6 @@ void native_arrange(Graph *g, Region *region, int device, const Options *options
                                {OP_CACHED_ATTENTION, in_parts},
                                {OP_EXPERT_LINEAR, in_parts},
                                {OP_EXPERT_SWIGLU, in_parts},
-                               {OP_PACKED_SWIGLU, in_parts},
                                {OP_PICK, one_of_several},
                                {OP_SELECTIVE_SCAN, selective_scan},
                                {OP_CAST, narrow_early},

@@ -22,8 +22,8 @@ static void arrange_convolutions(Graph *g, Region *region) {
 
 void pass_fuse(Graph *g, Region *region, Keeps *keeps, const void *context) {
   static void (*const fusions[])(Graph *, Region *) = {
-      fuse_scans,           fuse_packed,  fuse_unit_lengths, fuse_norms,       fuse_attention,
-      arrange_convolutions, fuse_linears, fuse_swiglu,       arrange_quantized};
+      fuse_scans,     fuse_packed,          fuse_unit_lengths, fuse_norms,
+      fuse_attention, arrange_convolutions, fuse_linears,      arrange_quantized};
   fuse_quantized(g, region, keeps, context);
   for (int i = 0; i < COUNT_OF(fusions); i++) {
     fusions[i](g, region);

@@ -14,7 +14,6 @@ void arrange_quantized(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
-void fuse_swiglu(Graph *g, Region *region);
 void sink_transposes(Graph *g, Region *region);
 void align_channels(Graph *g, Region *region);
 

@@ -26,11 +26,11 @@ def quantized(random, name, shape, bits, block, zeros, dtype):
     )
 
 
-def product(random, name, width, depth, bits=4, block=32, zeros=None, dtype=F16):
+def product(random, name, width, depth, bits=4, block=32, zeros=None, dtype=F16, has_bias=True):
     """The node that makes NAME_y of x, its constants, and the same as a function."""
     constants, weight = quantized(random, name, (width, depth), bits, block, zeros, dtype)
-    bias = constants[f"{name}_b"] = normal(random, width, dtype=dtype, scale=0.3)
-    inputs = f"x {name} {name}_s {f'{name}_z' if zeros else '_'} _ {name}_b"
+    bias = constants[f"{name}_b"] = normal(random, width, dtype=dtype, scale=0.3 * has_bias)
+    inputs = f"x {name} {name}_s {f'{name}_z' if zeros else '_'}" + f" _ {name}_b" * has_bias
     sizes = {"K": depth, "N": width, "bits": bits, "block_size": block}
     made = node("MatMulNBits", inputs, f"{name}_y", domain=MICROSOFT, **sizes)
     return made, constants, lambda x: x.astype(F64) @ weight.T + bias.astype(F64)
@@ -63,15 +63,27 @@ def test_many_rows_with_a_residual(random, width, depth, bits, block, zeros, dty
 
 
 @pytest.mark.parametrize(
-    ("width", "depth", "zeros", "rows"), [(1000, 512, None, ROWS), (68, 192, "packed", [50])]
+    ("width", "depth", "zeros", "rows"),
+    [(1000, 512, None, ROWS), (68, 192, "packed", [50]), (520, 256, "dense", [300])],
 )
 def test_a_gated_unit(random, width, depth, zeros, rows):
-    (gate, first, gated), (up, second, linear) = (product(random, n, width, depth, zeros=zeros) for n in "gu")
-    nodes = [gate, up, node("Sigmoid", "g_y", "s"), node("Mul", "g_y s", "a"), node("Mul", "a u_y", "y")]
-    feeds = [{"x": normal(random, 1, n, depth, dtype=F16)} for n in rows]
-    check(
-        nodes, feeds, first | second, lambda f: gated(f["x"]) / (1 + np.exp(-gated(f["x"]))) * linear(f["x"])
-    )
+    nodes, constants, factors = [], {}, []
+    for name in "gu":
+        if zeros == "dense":
+            weight = constants[name] = normal(random, depth, width, dtype=F16, scale=0.05)
+            made, apply = node("MatMul", f"x {name}", f"{name}_y"), lambda x, w=weight: x.astype(F64) @ w
+        else:
+            made, parts, apply = product(random, name, width, depth, zeros=zeros, has_bias=False)
+            constants |= parts
+        nodes.append(made)
+        factors.append(apply)
+
+    def expected(feed):
+        gate, linear = (apply(feed["x"]) for apply in factors)
+        return gate / (1 + np.exp(-gate)) * linear
+
+    nodes += [node("Sigmoid", "g_y", "s"), node("Mul", "g_y s", "a"), node("Mul", "a u_y", "y")]
+    check(nodes, [{"x": normal(random, 1, n, depth, dtype=F16)} for n in rows], constants, expected)
 
 
 def mixture(feed, chosen, up, down, biases):

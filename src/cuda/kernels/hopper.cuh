@@ -78,6 +78,16 @@ __forceinline__ void copy_box(u32 to, const TensorMap &map, int column, int row,
       : "memory");
 }
 
+// To the same place and barrier in both blocks of a cluster.
+__forceinline__ void copy_box_to_pair(u32 to, const TensorMap &map, int column, int row,
+                                      u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(u16(3))
+      : "memory");
+}
+
 // The address and the size are multiples of 16.
 __forceinline__ void prefetch_to_l2(const void *from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
@@ -128,6 +138,11 @@ __forceinline__ u32 in_block(u32 own, u32 rank) {
   u32 other;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(other) : "r"(own), "r"(rank));
   return other;
+}
+
+// At a barrier that `in_block` has named.
+__forceinline__ void barrier_arrive_in_cluster(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // From this block's shared memory, which must last until they have landed, to another block's.

@@ -1,13 +1,16 @@
 // Many rows times packed weights, or times those of each row's expert, on Hopper. Weights are the
 // left operand, which two warpgroups decode in registers. One warp feeds the ring, and the rest run
 // the epilogue of the tile before. A block works through many tiles, unless the BLOCKS blocks of a
-// cluster split the depth of one.
+// cluster split the depth of one. With two SHARERS, neighbours each fetch half of their common
+// input.
 #include "packed_ring.cuh"
 #include "strips.cuh"
 
 constexpr int MULTIPLIERS = 256, WRITERS = THREADS - MULTIPLIERS - 32;
 constexpr int SUMS_READY = 1, SUMS_TAKEN = 2, STAGES_READ = 3;  // names of barriers
 constexpr int BOUNDS_AT = 512;                                  // behind the ring's barriers
+// With fewer registers, the assembler lets no two of the widest products overlap.
+constexpr bool MOVES_REGISTERS = TILE_M > 208 && BITS < 16;
 
 // Sums wait for the epilogue as Staged [TILE_M, SUM_STRIDE]: as T behind the ring, or if they are
 // still to be added up, as floats in it.
@@ -20,7 +23,7 @@ struct Parameters {
   Args a;
 };
 
-constexpr u32 ACROSS = (N + COLUMNS - 1) / COLUMNS, ALL_STEPS = K / STAGE_K;
+constexpr u32 ACROSS = ((N - 1) / (SHARERS * COLUMNS) + 1) * SHARERS, ALL_STEPS = K / STAGE_K;
 
 struct Tile : Strip {
   u32 edge, first_weight;
@@ -28,10 +31,10 @@ struct Tile : Strip {
   // Tiles run down a band of strips before they move across, so that the input stays in L2.
   __forceinline__ Tile(const Args &a, const Strips &strips, u32 tile) {
     constexpr u32 BAND = 1024 / TILE_M;
-    const u32 band = tile / (BAND * ACROSS) * BAND, place = tile % (BAND * ACROSS);
+    const u32 band = tile / (BAND * ACROSS) * BAND, place = tile % (BAND * ACROSS) / SHARERS;
     const u32 height = min(strips.count - band, BAND);
     Strip::operator=(strips.find(a, band + place % height));
-    edge = place / height * COLUMNS, first_weight = expert * N + edge;
+    edge = (place / height * SHARERS + tile % SHARERS) * COLUMNS, first_weight = expert * N + edge;
   }
 };
 
@@ -57,10 +60,12 @@ __forceinline__ void fetch_weights(const Parameters &p, const Tile &tile, Ring r
 }
 
 __forceinline__ void fetch_input(const Parameters &p, const Tile &tile, Ring ring, u32 step) {
-  if (is_elected())
-    EACH (panel, STAGE_K / 64)
-      copy_box(ring.base + ring.offset() + panel * PANEL_BYTES, p.input,
-               (step * STAGE_K + 64 * panel) * sizeof(T), tile.first_input, ring.full());
+  if (!is_elected()) return;
+  const u32 skipped = blockIdx.x % SHARERS * (TILE_M / SHARERS);
+  EACH (panel, STAGE_K / 64)
+    (SHARERS > 1 ? copy_box_to_pair : copy_box)(
+        ring.base + ring.offset() + panel * PANEL_BYTES + skipped * SWIZZLE_BYTES, p.input,
+        (step * STAGE_K + 64 * panel) * sizeof(T), tile.first_input + skipped, ring.full());
 }
 
 __forceinline__ void feed(const Parameters &p, const Strips &strips, Ring ring) {
@@ -86,10 +91,18 @@ __forceinline__ void feed(const Parameters &p, const Strips &strips, Ring ring) 
 
 // ---- Multiplying
 
-// While one run is multiplied, the next is decoded into the other set of registers.
+__forceinline__ void release(u32 barrier) {
+  if (threadIdx.x % 32 >= SHARERS) return;
+  if (SHARERS > 1) barrier_arrive_in_cluster(in_block(barrier, threadIdx.x % 32));
+  if (SHARERS == 1) barrier_arrive(barrier);
+}
+
+// While one run is multiplied, the next is decoded into the other set of registers. Weights that
+// are not packed stay in shared memory.
 __forceinline__ void multiply(Sums &sums, const Tile &tile, Ring &ring, const char *shared) {
   constexpr int PRODUCTS = RUN_K / 16;
   const u32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const u32 group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   u32 left[2][PRODUCTS][4] = {}, previous = 0;
   pin(sums);
 #pragma unroll 1
@@ -97,12 +110,21 @@ __forceinline__ void multiply(Sums &sums, const Tile &tile, Ring &ring, const ch
     const char *stage = shared + ring.offset();
     const u32 input = __shfl_sync(~0u, ring.base + ring.offset(), 0);  // in a uniform register
     barrier_wait(ring.full(), ring.lap);
+    if constexpr (BITS == 16) {
+      wgmma_begin();
+      EACH (k, 4)
+        wgmma<T>(sums, tile_descriptor(input + weight_offset(0, group * 64, 0), k),
+                 tile_descriptor(input, k));
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (previous) release(previous);
+    }
     WeightRow rows[2];
     EACH (half, 2) rows[half].read_blocks(stage, row + 8 * half, tile.first_weight, step);
-    EACH (run, STAGE_K / RUN_K) {
+    EACH (run, BITS < 16 ? STAGE_K / RUN_K : 0) {
       EACH (half, 2) rows[half].read_run(stage, row, 8 * half, run);
       wgmma_wait<1>();
-      if (run == 1 && previous && threadIdx.x % 32 == 0) barrier_arrive(previous);
+      if (run == 1 && previous) release(previous);
       EACH (k, PRODUCTS) {
         pin(left[run % 2][k]);
         EACH (i, 4) left[run % 2][k][i] = rows[i % 2].pair(run, 2 * k + i / 2);
@@ -118,9 +140,9 @@ __forceinline__ void multiply(Sums &sums, const Tile &tile, Ring &ring, const ch
     previous = ring.empty();
   }
   wgmma_wait<0>();
-  EACH (i, 2 * PRODUCTS) pin(left[i % 2][i / 2]);
+  EACH (i, BITS < 16 ? 2 * PRODUCTS : 0) pin(left[i % 2][i / 2]);
   pin(sums);
-  if (threadIdx.x % 32 == 0) barrier_arrive(previous);
+  release(previous);
 }
 
 __forceinline__ void put_down(Staged *staged, const Sums &sums) {
@@ -145,26 +167,29 @@ __forceinline__ void put_down(Staged *staged, const Sums &sums) {
 
 // ---- Writing
 
-__forceinline__ float gated(float x, float gate) { return __fdividef(x, 1 + __expf(-gate)); }
-
 // What LANES columns of one row come to. With LIMIT, gates and what they multiply take turns.
 __forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Staged *own,
-                            const float (&biases)[2][LANES]) {
+                            const float (&bias)[LANES]) {
   float sums[2][LANES];
   EACH (part, PARTS) {
-    EACH (e, LANES) sums[part][e] = biases[part][e];
+    EACH (e, LANES) sums[part][e] = bias[e];
     EACH (block, BLOCKS) {
       const auto read = load<LANES>((BLOCKS > 1 ? in_block(own, block) : own) + part * COLUMNS, 0);
       EACH (e, LANES) sums[part][e] += widen(read.lanes[e]);
     }
   }
+  // Half precision needs no more than this.
+  [[maybe_unused]] const auto op_sigmoid = [](float x) { return __fdividef(1, 1 + __expf(-x)); };
   EACH (e, RESULTS) {
 #if defined(LIMIT)
     const float gate = op_min(sums[0][2 * e], LIMIT);
     const float linear = op_max(op_min(sums[0][2 * e + 1], LIMIT), -LIMIT);
-    results[e] = gated(gate, ALPHA * gate) * (linear + BETA);
+    results[e] = gate * op_sigmoid(ALPHA * gate) * (linear + BETA);
+#elif defined(GATING)
+    const float x = sums[0][e], y = sums[1][e];
+    results[e] = GATING;
 #else
-    results[e] = PARTS > 1 ? gated(sums[0][e], sums[0][e]) * sums[1][e] : sums[0][e];
+    results[e] = sums[0][e];
 #endif
   }
 }
@@ -179,10 +204,9 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
   const u32 own_column = thread % ROW_THREADS * LANES, stride = threads / ROW_THREADS;
   const u32 skipped = BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0, column = tile.edge + own_column;
   const u32 end = min(min(tile.end - tile.top, TILE_M), skipped + OWN_ROWS);
-  float biases[2][LANES];
-  EACH (e, 2 * LANES) biases[e % 2][e / 2] = -0.f;  // the sum with which costs nothing
-  if (column < N) read_bias_0(a, (tile.first_weight + own_column) / LANES, biases[0]);
-  if (column < N) read_bias_1(a, (tile.first_weight + own_column) / LANES, biases[1]);
+  float bias[LANES];
+  EACH (e, LANES) bias[e] = -0.f;  // the sum with which costs nothing
+  if (column < N) read_bias(a, (tile.first_weight + own_column) / LANES, bias);
   __syncwarp();
   if (BLOCKS > 1) cluster_sync();
   if (BLOCKS == 1) sync_threads(SUMS_READY, MULTIPLIERS + WRITERS);
@@ -193,7 +217,7 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
     decltype(write_value(a, 0, 0, sums)) results[BATCH];
     EACH (i, BATCH) {
       const u32 row = min(first + i * stride, end - 1);
-      add_up(a, sums, staged + row * SUM_STRIDE + own_column, biases);
+      add_up(a, sums, staged + row * SUM_STRIDE + own_column, bias);
       results[i] = write_value(a, tile.top + row, column / LANES, sums);
     }
     EACH (i, BATCH)
@@ -228,7 +252,7 @@ __forceinline__ void work(const Args &a, const Strips &strips, Ring ring, char *
     if (is_last) break;
     signal_threads(SUMS_TAKEN, MULTIPLIERS + WRITERS);
   }
-  if (BLOCKS > 1) cluster_meet();  // until the others have read this block's sums
+  if (BLOCKS * SHARERS > 1) cluster_meet();  // until the others are done with this block's memory
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -242,19 +266,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   }
   if (warp < 8 && is_elected()) {
     for (Ring each = {ring.base, warp}; each.slot < STAGES; each.slot += 8)
-      barrier_init(each.full(), BITS < 16 ? 33 : 1), barrier_init(each.empty(), MULTIPLIERS / 32);
+      barrier_init(each.full(), BITS < 16 ? 33 : 1),
+          barrier_init(each.empty(), SHARERS * MULTIPLIERS / 32);
     publish_shared();
+    if (SHARERS > 1) publish_barriers();
   }
   __syncthreads();
+  if (SHARERS > 1) cluster_meet();
   if (EXPERTS) await_inputs();
   const Strips strips(p.a, (u32 *)(shared + BOUNDS_AT));
   if (warp < MULTIPLIERS / 32) {
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
     work<true>(p.a, strips, ring, shared);
   } else {
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
     if (warp == THREADS / 32 - 1) {
       feed(p, strips, ring);
       __syncwarp();
-      if (BLOCKS > 1) cluster_sync(), cluster_meet();
+      if (BLOCKS > 1) cluster_sync();
+      if (BLOCKS * SHARERS > 1) cluster_meet();
     } else {
       work<false>(p.a, strips, ring, shared);
     }

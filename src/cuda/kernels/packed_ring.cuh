@@ -109,9 +109,7 @@ struct WeightRow {
     EACH (i, IS_QUICK ? 0 : RUN_K / 8) {
       const u32 bit = (run * RUN_K + 8 * i + threadIdx.x % 4 * 2) * BITS;
       const char *place = stage + weight_offset(own, more, bit / 8);
-      words[i] = BITS == 16  ? *(const u32 *)place
-                 : BITS == 8 ? *(const u16 *)place
-                             : *(const u8 *)place >> bit % 8;
+      words[i] = BITS == 8 ? *(const u16 *)place : *(const u8 *)place >> bit % 8;
     }
   }
 
@@ -120,9 +118,7 @@ struct WeightRow {
   __forceinline__ u32 pair(int run, int i) const {
     const u32 word = words[i], part = threadIdx.x % 4, block = (run * RUN_K + 8 * i) / BLOCK;
     const u32 zero = ZERO_BITS ? zeros.lanes[block] : 1 << (BITS - 1);
-    if constexpr (BITS == 16) {
-      return word;
-    } else if constexpr (IS_QUICK) {
+    if constexpr (IS_QUICK) {
       u32 steps;
       if constexpr (same_type<T, f16>) {
         const u32 large = __byte_perm(word, 0x64, 0x4040 + 0x101 * part) & 0xfff0ff0f;

@@ -4,22 +4,19 @@
 // Floors on an H100: one pass over the weights that are used, at 3 TB/s, and 770 TFLOP/s.
 #include <string.h>
 
+#include "cuda/decoding.h"
 #include "cuda/kernel.h"
 #include "cuda/launch.h"
 #include "cuda/packed_tiling.h"
 #include "ir/experts.h"
-#include "ir/packed_swiglu.h"
 
 enum { WORD_ROWS, WORD_INPUT_ROWS, WORD_INPUT, WORD_WEIGHTS };  // the step's first operands
-enum { FEW_ROWS = 16, LEAST_LANES = 4, MOST_SIZE = 1 << 24 };
+enum { LEAST_LANES = 4, MOST_SIZE = 1 << 24 };
 
 // The operands of any of the nodes.
 typedef struct {
-  Node *x;
+  ThinLinear l;
   Sym *rows;
-  int parts;
-  PackedWeight weights[2];
-  Node *biases[2];
   Routing routing;
 } Factors;
 
@@ -29,31 +26,25 @@ typedef struct {
 } Plan;
 
 static Factors factors_of(Graph *g, Node *node) {
-  Factors f = {node->in[0], shape_product(g, &node->shape, 0, ir_rank(node) - 1),
-               node->op == OP_PACKED_SWIGLU ? 2 : 1};
-  if (node->op == OP_EXPERT_LINEAR || node->op == OP_EXPERT_SWIGLU) {
-    ExpertLinear p = expert_linear_of_node(node);
-    f.weights[0] = p.weight, f.biases[0] = p.bias, f.routing = p.routing;
-    return f;
-  }
-  for (int i = 0; i < f.parts; i++) {
-    Node *part = f.parts > 1 ? packed_swiglu_part(g, node, i) : node;
-    f.weights[i] = packed_weight(part), f.biases[i] = packed_bias(part);
-  }
-  return f;
+  Sym *rows = shape_product(g, &node->shape, 0, ir_rank(node) - 1);
+  if (node->op != OP_EXPERT_LINEAR && node->op != OP_EXPERT_SWIGLU)
+    return (Factors){thin_linear_of_node(node), rows};
+  ExpertLinear p = expert_linear_of_node(node);
+  if (!p.weight.bits) p.weight.bits = DENSE_BITS;
+  return (Factors){{p.x, {p.weight}, p.bias}, rows, p.routing};
 }
 
 static PackedLayer layer_of(Graph *g, const Factors *f) {
-  PackedWeight w = f->weights[0];
-  int64_t depth = ir_dim(g, f->x, -1)->value;
+  PackedWeight w = f->l.weights[0];
+  int64_t depth = ir_dim(g, f->l.x, -1)->value;
   return (PackedLayer){.columns = ir_dim(g, w.bytes, -2)->value,
                        .depth = depth,
-                       .block = w.bits ? w.block : depth,
-                       .bits = w.bits ? (int)w.bits : 16,
+                       .block = w.scales ? w.block : depth,
+                       .bits = (int)w.bits,
                        .zero_bits = !w.zeros               ? 0
                                     : w.zeros->dtype == U8 ? (int)w.bits
                                                            : 16,
-                       .parts = f->parts,
+                       .parts = f->l.gating ? 2 : 1,
                        .experts = f->routing.experts ? (int)ir_dim(g, w.bytes, 0)->value : 0,
                        .is_sorted = f->routing.bounds};
 }
@@ -61,13 +52,13 @@ static PackedLayer layer_of(Graph *g, const Factors *f) {
 static bool accepts(const Target *target, Graph *g, Node *node) {
   if (target->gpu->architecture != 90 || !dtype_is_half(node->dtype)) return false;
   Factors f = factors_of(g, node);
-  if (!shape_is_static(&f.weights[0].bytes->shape)) return false;
-  guard_value(g, ir_dim(g, f.x, -1));
+  if (!shape_is_static(&f.l.weights[0].bytes->shape)) return false;
+  guard_value(g, ir_dim(g, f.l.x, -1));
   PackedLayer l = layer_of(g, &f);
   return l.depth % 64 == 0 && l.depth % l.block == 0 && (l.block % 64 == 0 || 64 % l.block == 0) &&
          l.columns % LEAST_LANES == 0 && l.experts <= MOST_EXPERTS && l.depth < MOST_SIZE &&
          l.columns * max64(l.experts, 1) < MOST_SIZE &&
-         (l.experts || guard_less(g, sym_int(g, FEW_ROWS), f.rows)) &&
+         (l.experts || guard_less(g, sym_int(g, MOST_THIN_ROWS), f.rows)) &&
          guard_less(g, f.rows, sym_int(g, MOST_SIZE)) &&
          guard_less(g, ir_size(g, node), sym_int(g, (int64_t)MOST_SIZE << 10));
 }
@@ -99,7 +90,7 @@ static Status launch_product(Launch *launch, const Step *step, uint64_t *words) 
     uint64_t args[1 + MAX_OPERANDS];
   } parameters;
   TRY(encode_map(&parameters.input, words[WORD_INPUT], l->depth * 2, words[WORD_INPUT_ROWS], 128,
-                 t->rows));
+                 t->rows / t->sharers));
   for (int i = 0; i < l->parts; i++)
     TRY(encode_map(&parameters.weights[i], words[WORD_WEIGHTS + i], l->depth * l->bits / 8,
                    l->columns * max64(l->experts, 1), t->stage_depth * l->bits / 8,
@@ -110,36 +101,36 @@ static Status launch_product(Launch *launch, const Step *step, uint64_t *words) 
                        &parameters);
 }
 
-// Defines SCALES_0, ZEROS_0, read_bias_0 and so on. Says whether all of them are constants.
-static bool define_part(Kernel *k, const Factors *f, int number, int lanes) {
+// Defines SCALES_0, ZEROS_0 and so on, and `read_bias`. Says whether all weights are constants.
+static bool define_weights(Kernel *k, const ThinLinear *l, int lanes) {
   Graph *g = k->g;
-  PackedWeight w = f->weights[number % f->parts];
-  Node *bias = f->biases[number % f->parts], *sides[] = {w.scales, w.zeros};
-  bool is_constant = kernel_is_constant(k, w.bytes) && (!bias || kernel_is_constant(k, bias));
-  for (int i = 0; i < 2; i++) {
-    const char *name = arena_format(g->arena, i ? "ZEROS_%d" : "SCALES_%d", number);
-    if (!sides[i]) kernel_define(k, name, "(const void *)nullptr");
-    if (sides[i]) kernel_input(k, name, sides[i]);
-    is_constant &= !sides[i] || kernel_is_constant(k, sides[i]);
+  bool is_constant = !l->bias || kernel_is_constant(k, l->bias);
+  for (int i = 0; i < 4; i++) {
+    PackedWeight w = l->weights[l->gating ? i / 2 : 0];
+    Node *side = i % 2 ? w.zeros : w.scales;
+    const char *name = arena_format(g->arena, i % 2 ? "ZEROS_%d" : "SCALES_%d", i / 2);
+    if (!side) kernel_define(k, name, "(const void *)nullptr");
+    if (side) kernel_input(k, name, side);
+    is_constant &= kernel_is_constant(k, w.bytes) && (!side || kernel_is_constant(k, side));
   }
-  if (bias)
-    kernel_reader(k, arena_format(g->arena, "read_bias_%d", number), bias, SHAPE(ir_size(g, bias)),
-                  lanes);
-  if (!bias) kernel_define(k, arena_format(g->arena, "read_bias_%d(...)", number), "(void)0");
+  if (l->bias) kernel_reader(k, "read_bias", l->bias, SHAPE(ir_size(g, l->bias)), lanes);
+  if (!l->bias) kernel_define(k, "read_bias(...)", "(void)0");
+  if (l->gating) kernel_define(k, "GATING", "%s", l->gating);
   return is_constant;
 }
 
 static void add_variant(Kernel *k, const PackedTiling *t, Sym *rows) {
   const char *defines = arena_format(
       k->g->arena,
-      "using Staged = %s;\nconstexpr int TILE_M = %d, BLOCKS = %d, RESIDENT = %d, "
+      "using Staged = %s;\nconstexpr int TILE_M = %d, BLOCKS = %d, SHARERS = %d, RESIDENT = %d, "
       "RUN_K = %d, STAGE_K = %d, STAGES = %d, STAGE_BYTES = %d, HEAD_BYTES = %d, THREADS = %d;\n",
-      t->blocks > 1 ? "float" : "T", t->rows, t->blocks, t->resident, t->run_depth, t->stage_depth,
-      t->stages, t->stage_bytes, t->head_bytes, t->threads);
+      t->blocks > 1 ? "float" : "T", t->rows, t->blocks, t->sharers, t->resident, t->run_depth,
+      t->stage_depth, t->stages, t->stage_bytes, t->head_bytes, t->threads);
   // The launch chooses; the condition only keeps the later variants.
-  kernel_variant(
-      k, (Variant){rows, "packed_hopper", defines, .threads = t->threads,
-                   .shared_bytes = t->shared_bytes, .cluster = {t->blocks > 1, t->blocks, 1}});
+  kernel_variant(k,
+                 (Variant){rows, "packed_hopper", defines, .threads = t->threads,
+                           .shared_bytes = t->shared_bytes,
+                           .cluster = {t->blocks * t->sharers > 1 ? t->sharers : 0, t->blocks, 1}});
 }
 
 static void build_product(Kernel *k) {
@@ -148,12 +139,12 @@ static void build_product(Kernel *k) {
   Factors f = factors_of(g, k->node);
   Plan *plan = NEW(g->arena, Plan, 1);
   PackedLayer l = plan->layer = layer_of(g, &f);
-  Sym *input_rows = shape_product(g, &f.x->shape, 0, ir_rank(f.x) - 1);
+  Sym *input_rows = shape_product(g, &f.l.x->shape, 0, ir_rank(f.l.x) - 1);
   Step *step = kernel_library_step(k, NULL, launch_product, plan);
   add_operand(k->s, step, number_operand(f.rows));
   add_operand(k->s, step, number_operand(input_rows));
-  add_operand(k->s, step, address_of(k->s, f.x));
-  for (int i = 0; i < f.parts; i++) add_operand(k->s, step, address_of(k->s, f.weights[i].bytes));
+  add_operand(k->s, step, address_of(k->s, f.l.x));
+  for (int i = 0; i < l.parts; i++) add_operand(k->s, step, address_of(k->s, f.l.weights[i].bytes));
   int lanes = kernel_lanes(k, sym_int(g, l.columns), 8);
   kernel_type(k, "T", k->node->dtype);
   kernel_size(k, "M", f.rows);
@@ -163,8 +154,7 @@ static void build_product(Kernel *k) {
            "constexpr int BITS = %d, ZERO_BITS = %d, PARTS = %d, LANES = %d, EXPERTS = %d;\n",
            (int)l.columns, (int)l.depth, (int)l.block, l.bits, l.zero_bits, l.parts, lanes,
            l.experts);
-  bool is_constant = define_part(k, &f, 0, lanes);
-  is_constant &= define_part(k, &f, 1, lanes);
+  bool is_constant = define_weights(k, &f.l, lanes);
   kernel_define(k, "LOADS_EARLY", "%d", is_constant && !l.experts);
   if (l.is_sorted) kernel_input(k, "BOUNDS", f.routing.bounds);
   if (l.experts && !l.is_sorted) kernel_input(k, "CHOICES", f.routing.experts);
@@ -182,7 +172,7 @@ static void build_product(Kernel *k) {
 
 const KernelOp hopper_packed_kernels[] = {
     {OP_PACKED_LINEAR, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
-    {OP_PACKED_SWIGLU, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
+    {OP_GATED_LINEAR, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {OP_EXPERT_LINEAR, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {OP_EXPERT_SWIGLU, accepts, build_product, .in_memory = ~0u, .has_epilogue = true},
     {0},

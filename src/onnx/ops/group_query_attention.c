@@ -217,12 +217,10 @@ static void attend_to_whole_cache(Lowering *l, Decoder *d) {
     attending_add_bias(g, a, ir_slice(g, input(l, BIAS), -1, sym_int(g, 0), d->total, 1));
 }
 
-// A plain prompt attends to its own rows, with no need of the cache.
 static bool attends_in_place(Lowering *l, const Decoder *d) {
-  bool is_plain = d->heads.window < 0 && !(d->a.softcap > 0) && !d->a.sinks;
   return !d->slides && !d->heads.keys.scale_input && !d->heads.values.scale_input &&
          !has_input(l, BIAS) && !has_output(l, 3) && !shape_is_empty(&d->a.query->shape) &&
-         !(d->is_prompt && (is_plain || !d->causal));
+         (d->causal || !d->is_prompt);
 }
 
 static Node *attend_in_place(Lowering *l, const Decoder *d) {
