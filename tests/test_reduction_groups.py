@@ -1,10 +1,12 @@
 """Reductions over the same rows, with the elementwise work around them, which a GPU runs as one kernel."""
 
+import os
 import re
 
 import numpy as np
 import pytest
 from harness import F16, F32, F64, ON_GPU, compare, ints, lowered, model, node, normal
+from layers import Builder
 from stand_in import StandIn
 
 # A standard score, clipped by the range of its row, with a weight for each place in the row.
@@ -105,6 +107,43 @@ def sentences(random):
 def test_mean_pooling(random):
     feeds = sentences(random)
     compare(model(POOL, feeds, constants={"axis": ints(1)}), feeds)
+
+
+def draw_graph(random):
+    """On tensors [batch, 8, 8] and their statistics. Values stay whole numbers, so results are exact."""
+    b, values = Builder(random), ["x", "y"]
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    def rounded(x):
+        return b.op("DequantizeLinear", b.op("QuantizeLinear", x, 2.0, np.int8(3)), 2.0, np.int8(3))
+
+    def product(x, y):
+        whole = b.op("Shape", "x")
+        return b.op("MatMul", rounded(b.op("Expand", x, whole)), rounded(b.op("Expand", y, whole)))
+
+    def combined(x, y):
+        return b.op(pick("Add", "Sub", "Max", "Mul"), x, y)
+
+    def reduced(x):
+        axes = ints(*pick(*[usual] * 8, (2,), (0, 2)))
+        return b.op(pick("ReduceSum", "ReduceMax", "ReduceMin"), x, axes)
+
+    usual = pick((2,), (1,), (1, 2), (0,))
+    steps = [combined, lambda x, y: combined(x, reduced(y)), lambda x, y: combined(reduced(x), y)] * 3
+    steps += [lambda x, y: reduced(x), lambda x, y: rounded(x), product]
+    steps += [lambda x, y: b.op("Transpose", x, perm=[0, 2, 1])]
+    while len(values) < 10:
+        x, y = (values[-min(random.geometric(0.4), len(values))] for _ in range(2))
+        values.append(b.op("Clip", pick(*steps)(x, y), -99.0, 99.0))
+    feeds = [{name: random.integers(-9, 9, (n, 8, 8)).astype(F32) for name in "xy"} for n in (3, 1, 37)]
+    return model(b.nodes, feeds, " ".join(values[-1 : -pick(2, 6) : -4]), b.constants), feeds
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ORT_MLX_GRAPHS", 8))))
+def test_random_groups(random, seed):
+    compare(*draw_graph(random), tolerance=0)
 
 
 def print_steps():

@@ -58,6 +58,7 @@ static bool keeps_apart(Finder *f, const Node *node, int axis) {
     case OP_LINEAR:
     case OP_INTEGER_LINEAR:
     case OP_PACKED_LINEAR: return axis != last && only_first_is_in_batch(f, node);
+    case OP_INTEGER_CONV:
     case OP_CONV: return !axis && only_first_is_in_batch(f, node);
     case OP_ATTENTION: return !axis;
     default: return op_info[node->op].class == CLASS_MAP;
