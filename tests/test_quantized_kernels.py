@@ -126,7 +126,7 @@ def test_qdq_convolutions(random, dtype):
     compare(qdq_network(random, feeds, dtype), feeds)
 
 
-def qdq_attention(random, feeds, dtype, size, heads=3):
+def qdq_attention(random, feeds, dtype, size, heads=3, shows_weights=False):
     b, width = Qdq(random, dtype), heads * size
     x, parts = b.rounded("x", b.parameters(1 / 32)), []
     for perm in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]):
@@ -134,16 +134,19 @@ def qdq_attention(random, feeds, dtype, size, heads=3):
         part = b.rounded(b.op("MatMul", x, b.weight((width, width), 1)), same)
         part = b.rounded(b.op("Reshape", part, b.constant(ints(0, 0, heads, size))), same)
         parts.append(b.rounded(b.op("Transpose", part, perm=perm), same))
+    if size > 32:  # as scaled_dot_product_attention is exported
+        parts[:2] = [b.rounded(b.op("Mul", x, b.constant(F32(0.75))), same) for x in parts[:2]]
     scores = b.rounded(b.op("MatMul", *parts[:2]), b.parameters(1 / 4))
     scores = b.rounded(b.op("Div", scores, b.constant(F32(1.7))), b.parameters(1 / 8))
     scores = b.rounded(b.op("Add", scores, "mask"), b.parameters(1 / 4))
     weights = b.rounded(
         b.op("Softmax", scores), (b.constant(F32(1 / 256)), b.constant(np.iinfo(dtype).min + dtype(0)))
     )
+    weights = b.op("Where", b.op("IsNaN", weights), b.constant(F32(0)), weights)
     same = b.parameters(1 / 32)
     mixed = b.rounded(b.op("MatMul", weights, parts[2]), same)
     mixed = b.rounded(b.op("Transpose", mixed, perm=[0, 2, 1, 3]), same)
-    return b.model(feeds, b.op("QuantizeLinear", mixed, *same))
+    return b.model(feeds, b.op("QuantizeLinear", mixed, *same), *[weights] * shows_weights)
 
 
 def sequences(random, sizes, width):
@@ -172,14 +175,19 @@ def test_qdq_attention(random, dtype, size, sizes):
         assert error.mean() < 1e-3
 
 
+def test_qdq_attention_whose_weights_are_an_output(random):
+    feeds = sequences(random, [(2, 5)], 96)
+    compare(qdq_attention(random, feeds, I8, 32, shows_weights=True), feeds)
+
+
 def print_steps():
     random = np.random.default_rng(0)
     feeds = [{"x": normal(random, 1, 3, 9, 9)}]
     print(lowered(qdq_network(random, feeds, I8), feeds[0]))
     feeds = [{"x": normal(random, 5, 80)}]
     print(lowered(dynamic_layer(random, feeds, 80, 96), feeds[0]))
-    feeds = sequences(random, [(1, 9)], 96)
-    print(lowered(qdq_attention(random, feeds, I8, 32), feeds[0]))
+    feeds = sequences(random, [(1, 9)], 192)
+    print(lowered(qdq_attention(random, feeds, I8, 64), feeds[0]))
 
 
 def test_a_gpu_multiplies_the_bytes(tmp_path):

@@ -209,7 +209,8 @@ static void take_inside(Placer *p, Node *node) {
 }
 
 static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *demand) {
-  Node *softmax = mixed->op == OP_MATMUL ? anchor_behind(p, mixed->in[0]) : NULL;
+  if (mixed->op != OP_MATMUL || fusion_of(p->s, mixed)->is_inner) return NULL;
+  Node *softmax = anchor_behind(p, mixed->in[0]);
   Node *scores = softmax && softmax->op == OP_SOFTMAX ? anchor_behind(p, softmax->in[0]) : NULL;
   if (!scores ||
       demand->depth + p->pasts[mixed->in[0]->id].steps + p->pasts[softmax->in[0]->id].steps >
@@ -271,7 +272,9 @@ static void reach_operands(Placer *p, Node *node, Demand own) {
       demand.index = ++p->next_index;
       if (spreads && !same_size && !demand.repetition) demand.repetition = REPEATED;
     }
-    if (kernel && kernel->read_often >> i & 1) demand.repetition = OFTEN;
+    // Beside the work on each score, a little more on queries and keys does not count.
+    if (kernel && kernel->read_often >> i & 1)
+      demand.repetition = fusion_of(p->s, node)->is_inner ? REPEATED : OFTEN;
     reach(p, operand, demand);
   }
 }
@@ -354,6 +357,7 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order) {
               .weights = NEW(arena, int, count)};
   FOR_EACH (node, order)
     for (int i = 0; i < (*node)->count; i++) p.pasts[(*node)->in[i]->id].uses++;
+  FOR_EACH (result, region->results) p.pasts[(*result)->id].uses++;
   FOR_EACH (node, order) study(&p, *node);
   FOR_EACH (result, region->results) {
     force(&p, *result);

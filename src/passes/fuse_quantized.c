@@ -1,5 +1,7 @@
 // QDQ models spell integer arithmetic as floats between dequantizers and quantizers. Products and
 // convolutions go back to the bytes, where the back end has units for them.
+#include <math.h>
+
 #include "ir/quantized.h"
 #include "passes/join_epilogues.h"
 #include "passes/passes.h"
@@ -64,6 +66,15 @@ static Node *skip_round_trip(Rewriter *r, Node *quantizer) {
   Node *x = quantizer->in[0];
   return shape_same(&x->shape, &quantizer->shape) ? bytes_behind(r->g, quantizer, x, MOST_MOVES)
                                                   : NULL;
+}
+
+// x == x -> true, for dequantized bytes. Exporters look for NaN among the weights of attention.
+static Node *never_nan(Rewriter *r, Node *equal) {
+  Quantized q;
+  double scale;
+  if (equal->in[0] != equal->in[1] || !match_dequantized(r->g, equal->in[0], &q)) return NULL;
+  return ir_as_number(q.scale, &scale) && isfinite(scale) ? ir_full(r->g, BOOL, equal->shape, 1)
+                                                          : NULL;
 }
 
 // ---- Products
@@ -173,11 +184,9 @@ static Node *integer_conv(Rewriter *r, Node *conv) {
 }
 
 void fuse_quantized(Graph *g, Region *region, Keeps *keeps, const void *context) {
-  static const Rule rules[] = {{OP_QUANTIZE, skip_round_trip},
-                               {OP_MATMUL, integer_matmul},
-                               {OP_LINEAR, integer_layer},
-                               {OP_CONV, integer_conv},
-                               {0}};
+  static const Rule rules[] = {{OP_QUANTIZE, skip_round_trip}, {OP_EQ, never_nan},
+                               {OP_MATMUL, integer_matmul},    {OP_LINEAR, integer_layer},
+                               {OP_CONV, integer_conv},        {0}};
   rewrite(g, region, rules, &(Units){keeps, context});
 }
 
