@@ -37,7 +37,6 @@ set_target_properties(mlx_bridge_cpu PROPERTIES INSTALL_RPATH "$ORIGIN/cpu/mlx/l
 
 # Linked against the CPU build, which has the same name and headers; the CUDA symbols bind at load.
 add_library(mlx_bridge_cuda MODULE src/mlx/platform_cuda.cpp)
-target_compile_options(mlx_bridge_cuda PRIVATE -fno-access-control)
 target_link_libraries(mlx_bridge_cuda PRIVATE bridge "${MLX}/lib/libmlx.so")
 set_target_properties(mlx_bridge_cuda PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
 

@@ -1,12 +1,14 @@
 """One session under many threads, and results that the caller keeps."""
 
+import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import layers
 import numpy as np
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import F16, F32, Counting, check, lowered, model, node, normal, session
+from harness import F16, F32, ON_GPU, Counting, check, lowered, model, node, normal, session
 
 
 def test_eight_threads_share_a_session(random):
@@ -71,3 +73,28 @@ def test_a_product_and_a_sort_replay_as_one_graph(random):
     counting = Counting()
     check(nodes, feeds, constants=constants)
     assert counting.replays >= 4
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU records graphs")
+def test_another_thread_may_wait_for_the_device_while_graphs_are_recorded(random):
+    cuda, context, results, is_done = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), set(), threading.Event()
+    nodes = [node("Softmax", f"x{i}", f"x{i + 1}") for i in range(200)]
+    feeds = [{"x0": normal(random, rows, 8)} for rows in range(1, 30)]
+    ours = session(model(nodes, feeds, "x200"))
+
+    def wait_again_and_again():
+        results.update(
+            (cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context))
+        )
+        while not is_done.is_set():
+            results.add(cuda.cuCtxSynchronize())
+
+    waiter, counting = threading.Thread(target=wait_again_and_again), Counting()
+    waiter.start()
+    try:
+        for feed in feeds * 3:
+            ours.run(None, feed)
+    finally:
+        is_done.set()
+        waiter.join()
+    assert results == {0} and counting.replays > 20

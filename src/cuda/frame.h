@@ -45,7 +45,6 @@ typedef struct Recording {
   int key_words;
   uint64_t hash, last_used;
   CUgraphExec graph;
-  Lifted lifted;
 } Recording;
 
 struct DeviceFrame {

@@ -39,62 +39,33 @@ static Status launch_step(Launch *launch, const Schedule *schedule, const Step *
   return !status || status->code == STATUS_INVALID ? status : annotate(status, "%s", step->origin);
 }
 
-// The streams and events that give a captured graph its branches.
-typedef struct {
-  CUstream streams[MOST_TRACKS];  // the first is the launch's own
-  CUevent *marks;                 // behind the first n steps; the first also serves the final joins
-} Branches;
-
-static Status mark(CUevent *event, CUstream stream) {
-  if (!*event) TRY(CU(cuEventCreate, event, CU_EVENT_DISABLE_TIMING));
-  return CU(cuEventRecord, *event, stream);
-}
-
-static Status capture_branches(Launch *launch, const Schedule *schedule, Branches *b) {
-  TRY(mark(&b->marks[0], b->streams[0]));
-  for (int track = 1; track < schedule->tracks; track++) {
-    TRY(CU(cuStreamCreate, &b->streams[track], CU_STREAM_NON_BLOCKING));
-    TRY(CU(cuStreamWaitEvent, b->streams[track], b->marks[0], 0));
-  }
-  for (int n = 0; n < schedule->steps.count; n++) {
+static Status record_tracks(Launch *launch, const Schedule *schedule) {
+  Frontier *ends = calloc(schedule->steps.count, sizeof *ends), tracks[MOST_TRACKS];
+  if (!ends) return out_of_memory();
+  Recorder *recorder = launch->recorder;
+  for (int track = 0; track < MOST_TRACKS; track++) tracks[track] = recorder->before;
+  Status status = OK;
+  for (int n = 0; !status && n < schedule->steps.count; n++) {
     const Step *step = schedule->steps.items[n];
-    launch->stream = b->streams[step->track];
-    for (const int *each = step->awaits.steps; each < step->awaits.steps + MOST_TRACKS; each++)
-      if (*each) TRY(CU(cuStreamWaitEvent, launch->stream, b->marks[*each], 0));
-    TRY(launch_step(launch, schedule, step));
-    if (step->is_awaited) TRY(mark(&b->marks[n + 1], launch->stream));
+    recorder->track = step->track;
+    recorder->before = tracks[step->track];
+    for (int other = 0; other < MOST_TRACKS; other++)
+      if (step->awaits.steps[other])
+        frontier_join(&recorder->before, &ends[step->awaits.steps[other] - 1]);
+    status = launch_step(launch, schedule, step);
+    tracks[step->track] = ends[n] = recorder->before;
   }
-  for (int track = 1; track < schedule->tracks; track++) {
-    TRY(mark(&b->marks[0], b->streams[track]));
-    TRY(CU(cuStreamWaitEvent, b->streams[0], b->marks[0], 0));
-  }
-  return OK;
-}
-
-static Status capture_tracks(Launch *launch, const Schedule *schedule) {
-  Branches b = {{launch->stream}, (CUevent *)calloc(schedule->steps.count + 1, sizeof(CUevent))};
-  if (!b.marks) return out_of_memory();
-  Status status = capture_branches(launch, schedule, &b);
-  launch->stream = b.streams[0];
-  for (int n = 0; n <= schedule->steps.count; n++)
-    if (b.marks[n]) driver.cuEventDestroy(b.marks[n]);
-  for (int track = 1; track < MOST_TRACKS; track++)
-    if (b.streams[track]) driver.cuStreamDestroy(b.streams[track]);
-  free((void *)b.marks);
+  for (int track = 0; track < MOST_TRACKS; track++)
+    frontier_join(&recorder->before, &tracks[track]);
+  free(ends);
   return status;
 }
 
 Status launch_steps(Launch *launch, const Schedule *schedule, int first, int end) {
   // Without a graph the host is what holds short kernels up, so they keep to one stream.
-  if (launch->mode == LAUNCH_CAPTURE && schedule->tracks > 1 &&
-      end - first == schedule->steps.count)
-    return capture_tracks(launch, schedule);
-  for (int n = first; n < end; n++) {
-    const Step *step = schedule->steps.items[n];
-    if (launch->mode != LAUNCH_LIFT || step->launch == launch_mlx_step ||
-        step->launch == launch_loop_step)
-      TRY(launch_step(launch, schedule, step));
-  }
+  if (launch->recorder && schedule->tracks > 1 && end - first == schedule->steps.count)
+    return record_tracks(launch, schedule);
+  for (int n = first; n < end; n++) TRY(launch_step(launch, schedule, schedule->steps.items[n]));
   return OK;
 }
 
@@ -109,10 +80,6 @@ Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *gri
   CUlaunchConfig config = {
       grid[0],        grid[1],    grid[2], variant->threads, 1, 1, variant->shared_bytes,
       launch->stream, attributes, 0};
-  if (launch->after_kernel && launch->target->gpu->architecture >= 90)
-    attributes[config.numAttrs++] =
-        (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                            .value.programmaticStreamSerializationAllowed = 1};
   if (variant->cluster[0])
     attributes[config.numAttrs++] = (CUlaunchAttribute){
         CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
@@ -120,6 +87,14 @@ Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *gri
   if (variant->needs_cache)
     attributes[config.numAttrs++] = (CUlaunchAttribute){
         CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, .value.sharedMemCarveout = 0};
+  bool starts_early = launch->target->gpu->architecture >= 90;
+  if (launch->recorder)
+    return record_kernel(launch->recorder, module_function(variant->module), &config, parameter,
+                         starts_early);
+  if (launch->after_kernel && starts_early)
+    attributes[config.numAttrs++] =
+        (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                            .value.programmaticStreamSerializationAllowed = 1};
   launch->after_kernel = true;
   return CU(cuLaunchKernelEx, &config, module_function(variant->module), &parameter, NULL);
 }

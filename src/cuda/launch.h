@@ -1,23 +1,8 @@
-// Putting the steps of a schedule on a stream, to run now or to be captured as a graph.
+// Putting the steps of a schedule on a stream, or into a graph.
 #pragma once
 
+#include "cuda/recorder.h"
 #include "cuda/timing.h"
-#include "mlx/bridge.h"
-
-// The graphs that MLX has recorded for the steps of one captured schedule, in order.
-typedef struct Lifted {
-  struct LiftedStep {
-    MlxGraph graph;
-    void *result;
-  } * steps;
-  int count, next;
-} Lifted;
-
-typedef enum {
-  LAUNCH_DIRECTLY,
-  LAUNCH_LIFT,  // launches nothing: MLX records its steps, which it cannot do during a capture
-  LAUNCH_CAPTURE,
-} LaunchMode;
 
 // The entries from `first` to before `end`, of a batch of `entries`; all zeros for no slice.
 typedef struct Slice {
@@ -27,14 +12,13 @@ typedef struct Slice {
 struct Launch {
   const Target *target;
   CUstream stream;
-  LaunchMode mode;
   Bindings *bindings;
   char *arena;
   void *const *args, *const *results;
-  void *status;       // the frame's status word, on the device
-  bool after_kernel;  // the last work on the stream is a kernel of ours
-  Lifted *lifted;
-  StepTimes *times;  // or NULL
+  void *status;        // the frame's status word, on the device
+  bool after_kernel;   // the last work on the stream is a kernel of ours
+  Recorder *recorder;  // if set, kernels go there and not on the stream
+  StepTimes *times;    // or NULL
   Slice slice;
   Bindings *whole;  // they lay the buffers out; `bindings` differ from them in a slice
 };
@@ -45,7 +29,6 @@ MUST_USE Status launch_steps(Launch *launch, const Schedule *schedule, int first
 // `parameter` is the kernel's one argument.
 MUST_USE Status launch_kernel(Launch *launch, const Variant *variant, const unsigned *grid,
                               void *parameter);
-MUST_USE Status launch_copy(Launch *launch, void *to, const void *from, size_t bytes);
+MUST_USE Status launch_copy(Launch *launch, void *to, const void *from,
+                            size_t bytes);  // never recorded
 StepFunction launch_kernel_step, launch_loop_step, launch_mlx_step;
-
-void lifted_deinit(Lifted *lifted, const Options *options);

@@ -1,40 +1,32 @@
-// Work that repeats is captured once, and from then on launched as one CUDA graph.
+// Work that repeats is recorded once, and from then on launched as one CUDA graph.
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/counters.h"
 #include "cuda/frame.h"
 
-static void drop(DeviceFrame *frame, Recording *recording) {
-  if (recording->lifted.count)
-    driver.cuStreamSynchronize(frame->stream);  // MLX's memory may be in use
+static void drop(Recording *recording) {
   if (recording->graph) driver.cuGraphExecDestroy(recording->graph);
-  lifted_deinit(&recording->lifted, &frame->backend->base.options);
   free(recording->key);
   *recording = (Recording){0};
 }
 
 void frame_drop_recordings(DeviceFrame *frame) {
-  for (int i = 0; i < MOST_RECORDINGS; i++) drop(frame, &frame->recordings[i]);
+  for (int i = 0; i < MOST_RECORDINGS; i++) drop(&frame->recordings[i]);
 }
 
 static Status record(Recording *recording, Launch launch, const char *dump_path,
                      Status (*enqueue)(Launch *launch, void *context), void *context) {
-  launch.lifted = &recording->lifted;
-  launch.mode = LAUNCH_LIFT;
-  TRY(enqueue(&launch, context));
-  launch.mode = LAUNCH_CAPTURE;
-  launch.after_kernel = false;
-  TRY(CU(cuStreamBeginCapture, launch.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+  Recorder recorder = {0};
+  TRY(CU(cuGraphCreate, &recorder.graph, 0));
+  CUgraph graph = recorder.graph;
+  launch.recorder = &recorder;
   Status status = enqueue(&launch, context);
-  CUgraph graph = NULL;
-  CUresult ended = driver.cuStreamEndCapture(launch.stream, &graph);
-  if (!status) status = cuda_status(ended, "cuStreamEndCapture");
   if (!status && dump_path)
     status = annotate(CU(cuGraphDebugDotPrint, graph, dump_path, CU_GRAPH_DEBUG_DOT_FLAGS_VERBOSE),
                       "option gpu_capture: %s", dump_path);
   if (!status) status = CU(cuGraphInstantiateWithFlags, &recording->graph, graph, 0);
-  if (graph) driver.cuGraphDestroy(graph);
+  driver.cuGraphDestroy(graph);
   return status;
 }
 
@@ -46,7 +38,7 @@ Status frame_capture(DeviceFrame *frame, Launch *launch, const char *path,
   if (!status) status = CU(cuGraphLaunch, recording.graph, frame->stream);
   if (!status) status = CU(cuStreamSynchronize, frame->stream);
   driver.cuProfilerStop();
-  drop(frame, &recording);
+  drop(&recording);
   return status;
 }
 
@@ -78,13 +70,13 @@ Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int
     bool repeats = *sighting == hash;
     *sighting = hash;
     if (!repeats || !has_room) return enqueue(launch, context);
-    drop(frame, recording);
+    drop(recording);
     *recording =
         (Recording){.key = calloc(key_words, sizeof *key), .key_words = key_words, .hash = hash};
     Status status =
         recording->key ? record(recording, *launch, NULL, enqueue, context) : out_of_memory();
     if (status) {
-      drop(frame, recording);
+      drop(recording);
       return status;
     }
     memcpy(recording->key, key, key_words * sizeof *key);

@@ -5,7 +5,6 @@
 #include "cuda/slices.h"
 #include "cuda/transfers.h"
 
-enum { MOST_RECORDED_LAUNCHES = 20000 };
 // Words of a key besides the addresses and variables: the executable, and the piece.
 enum { KEY_WORDS = 5 };
 
@@ -33,7 +32,7 @@ static Status launch_or_replay(Run *run, Launch *launch) {
   const Executable *executable = run->executable;
   const Options *options = launch->target->options;
   if (run->times_steps) launch->times = &run->frame->times;
-  if (!options->enable_compile || run->times_steps ||
+  if (run->times_steps ||
       sym_eval(executable->schedule->launches, launch->bindings) > MOST_RECORDED_LAUNCHES)
     return enqueue(launch, run);
   if (*options->gpu_capture && run->frame->backend->evaluations++ == options->gpu_capture_eval)
@@ -100,9 +99,9 @@ static Status start(Run *run, const Call *call) {
       (Side){call->results, addresses + up->count, executable->results, .by_kernel = !slices_down};
   TRY(place_sides(frame, (size_t)sym_eval(executable->schedule->bytes, call->bindings), up, down));
 
-  Launch launch = {&frame->backend->target, frame->stream, LAUNCH_DIRECTLY,
-                   call->bindings,          frame->arena,  up->addresses,
-                   down->addresses,         frame->status, .whole = call->bindings};
+  Launch launch = {
+      &frame->backend->target, frame->stream,   call->bindings, frame->arena,
+      up->addresses,           down->addresses, frame->status,  .whole = call->bindings};
   if (slices_up && frame->busy) TRY(frame_hand_over(frame, frame->stream, frame->up_stream));
   frame->busy = true;
   for (int i = 0; i < up->count; i++)

@@ -77,8 +77,7 @@ struct Step {
   int track;
   Progress awaits;  // on other tracks, where the steps before it on its own have not
   Progress after;   // all that has finished when it starts
-  bool is_awaited;
-  double end;  // estimated, in microseconds from the start
+  double end;       // estimated, in microseconds from the start
 };
 
 // The steps that may run on slices of a batch, while other slices cross the bus: those before
@@ -90,6 +89,9 @@ typedef struct Stages {
   const bool *is_sliced;  // by argument
   VEC(const Buffer *) sliced;
 } Stages;
+
+// A run with more launches is not recorded as a graph. A stretch of MLX counts as more.
+enum { MOST_RECORDED_LAUNCHES = 20000 };
 
 typedef struct Schedule {
   VEC(Step *) steps;

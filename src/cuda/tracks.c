@@ -80,9 +80,7 @@ static void append(Scheduler *s, Step *step, int track, const Progress *needs) {
   step->after.steps[track] = s->tracks.steps[track];
   for (int other = 0; other < MOST_TRACKS; other++) {
     if (needs->steps[other] <= step->after.steps[other]) continue;
-    Step *awaited = last_of(s, needs->steps[other]);
-    awaited->is_awaited = true;
-    progress_join(&step->after, &awaited->after);
+    progress_join(&step->after, &last_of(s, needs->steps[other])->after);
     step->after.steps[other] = step->awaits.steps[other] = needs->steps[other];
   }
 }

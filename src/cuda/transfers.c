@@ -96,7 +96,6 @@ Status download(Launch *launch, const Side *down, int index) {
 
 static Status launch_transfer(Launch *launch, const DeviceFrame *frame, Transfer single,
                               const Transfer *table, int count) {
-  if (launch->mode == LAUNCH_LIFT) return OK;
   struct {
     Transfer single;
     const Transfer *table;

@@ -153,13 +153,6 @@ const char *read_int64(MlxArray *scalar, int64_t *out_value) {
   return guarded([&] { *out_value = scalar->value.item<int64_t>(); });
 }
 
-const char *record(MlxArray *const *arrays, int count, int device, bool tf32, MlxGraph *io_graph) {
-  return guarded([&] {
-    auto precision = mlx_precision(tf32);
-    platform::record(values(arrays, count), mlx_stream(device), *io_graph);
-  });
-}
-
 const char *capture(const char *path) {
   return guarded([&] { path ? mx::metal::start_capture(path) : mx::metal::stop_capture(); });
 }
@@ -193,8 +186,6 @@ extern "C" __attribute__((visibility("default"))) const MlxBridge ort_mlx_bridge
     .synchronize = synchronize,
     .read_int64 = read_int64,
     .data = [](MlxArray *array) { return platform::data(array->value); },
-    .record = record,
-    .release_recording = platform::release,
     .memory = memory,
     .clear_cache = [] { guarded(mx::clear_cache); },
 };

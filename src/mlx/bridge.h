@@ -20,7 +20,6 @@ enum { MLX_CPU = -1, MLX_AS_METAL = -2, MLX_METAL = -3 };
 enum { METAL_KERNEL_ARGUMENTS = 31 };
 
 typedef struct MlxArray MlxArray;
-typedef struct MlxRecording MlxRecording;
 
 typedef struct MlxInts {
   int count;
@@ -74,14 +73,6 @@ typedef struct MlxCall {
   const MlxKernel *kernel;
 } MlxCall;
 
-// A CUDA graph that MLX has filled, and the edges that are still to be added to it.
-typedef struct MlxGraph {
-  void *graph;
-  void *const *from, *const *to;
-  size_t edges;
-  MlxRecording *recording;  // holds the edges, and all memory that the graph touches
-} MlxGraph;
-
 typedef struct MlxType {
   DType dtype;
   size_t bytes;  // if it were dense
@@ -124,13 +115,7 @@ typedef struct MlxBridge {
   const char *(*evaluate)(MlxArray *const *arrays, int count, bool tf32);
   const char *(*synchronize)(int device);  // until what was evaluated has let go of its operands
   const char *(*read_int64)(MlxArray *scalar, int64_t *out_value);
-  void *(*data)(MlxArray *contiguous);  // once evaluated or recorded: in the back end's memory
-
-  // CUDA only. In place of `evaluate`: launches nothing. `io_graph->graph` brings an empty graph
-  // for MLX to go on with, and on success takes away the one that it has filled.
-  const char *(*record)(MlxArray *const *arrays, int count, int device, bool tf32,
-                        MlxGraph *io_graph);
-  void (*release_recording)(MlxRecording *recording);
+  void *(*data)(MlxArray *contiguous);  // once evaluated: in the back end's memory
 
   MlxMemory (*memory)(void);
   void (*clear_cache)(void);

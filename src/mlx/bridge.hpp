@@ -45,8 +45,6 @@ namespace platform {
 void verify();
 mx::array wrap(void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);
 void *data(mx::array &array);
-void record(const std::vector<mx::array> &arrays, mx::Stream stream, MlxGraph &graph);
-void release(MlxRecording *recording);
 }  // namespace platform
 
 mx::array mlx_copy_of(const void *data, const mx::Shape &shape, mx::Dtype dtype, size_t bytes);

@@ -111,12 +111,11 @@ static bool fits(const Player *p, size_t bytes) {
   return p->kept_bytes + p->pending_bytes + bytes <= p->run->room;
 }
 
-// A recorded graph cannot be evaluated, and holds all of its memory at once.
 static void count_bytes(Player *p, size_t bytes, const MlxArray *newest) {
   bool is_due =
       !p->can->whole_segments && p->pending_bytes && p->pending_bytes + bytes > MOST_PENDING_BYTES;
-  if (!p->run->graph && (is_due || !fits(p, bytes))) evaluate_except(p, newest);
-  if (!p->run->graph && !fits(p, bytes)) {  // MLX frees on other threads, a little later
+  if (is_due || !fits(p, bytes)) evaluate_except(p, newest);
+  if (!fits(p, bytes)) {  // MLX frees on other threads, a little later
     require(p, p->mlx->synchronize(p->run->device));
     measure_kept(p);
   }

@@ -200,13 +200,7 @@ static void play_all(void *context) {
   for (int i = 0; i < results->count; i++)
     player_set(p, &results->items[i], dense_result(p, deck, i));
   deck_clear(p, deck);
-  if (run->graph) {
-    arena_check(&p->arena,
-                mlx_status(p->mlx->record(results->items, results->count, run->device,
-                                          run->options->precision != PRECISION_EXACT, run->graph)));
-  } else {
-    player_evaluate(p);
-  }
+  player_evaluate(p);
   void **data = NEW(&p->arena, void *, results->count);
   for (int i = 0; i < results->count; i++) data[i] = p->mlx->data(results->items[i]);
   arena_check(&p->arena, run->deliver(run->context, data));

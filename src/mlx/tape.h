@@ -20,9 +20,7 @@ typedef struct TapeRun {
   int device;
   const Options *options;
   size_t room;  // the most bytes that MLX may hold for it at one time
-  // If set, it receives a CUDA graph of the work, which is not run; see MlxBridge.record.
-  MlxGraph *graph;
-  // Called on the MLX thread with the address of each result. Those of a graph last as it does.
+  // Called on the MLX thread with the address of each result.
   Status (*deliver)(void *context, void *const *results);
   void *context;
 } TapeRun;
