@@ -83,9 +83,8 @@ def test_another_thread_may_wait_for_the_device_while_graphs_are_recorded(random
     ours = session(model(nodes, feeds, "x200"))
 
     def wait_again_and_again():
-        results.update(
-            (cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context))
-        )
+        results.add(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+        results.add(cuda.cuCtxSetCurrent(context))
         while not is_done.is_set():
             results.add(cuda.cuCtxSynchronize())
 

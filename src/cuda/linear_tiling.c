@@ -8,6 +8,7 @@ enum { MOST_TILINGS = 10, MOST_COUNTS = 64, LAST_COUNT = 16384 };
 // As in the kernels.
 enum { STAGE_ROW_BYTES = 128, HEAD_BYTES = 2048, MOST_STAGES = 24, STREAM_THREADS = 512 };
 enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
+static const double L2_BYTES = 50e6;
 
 typedef struct {
   int rows, columns;
@@ -31,6 +32,7 @@ static const Tile tiles[] = {{8, 64, true},
                              {128, 96},
                              {128, 128},
                              {128, 192},
+                             {128, 256},
                              {128, 96, false, true},
                              {128, 128, false, true},
                              {128, 192, false, true}};
@@ -103,20 +105,27 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
   double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
   double steps = (double)block_steps(layer, t->blocks), slabs = left_rows(t) / 64.0;
   double loading = (0.09 + 0.06 * busy) * (t->rows + t->columns) / 100;
+  if ((double)(rows + layer->columns) * (double)layer->depth * layer->element_bytes > L2_BYTES)
+    loading *= 1.17;
   // Exact products are bound by the bytes that pass through shared memory, here in KiB.
   double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
   double step =
       fmax(loading, layer->is_exact ? fmax(traffic / 172, 0.1 + 0.13 * slabs) : 0.206 * area);
+  if (t->rows == 64) step += layer->is_exact ? 0.025 : 0.015;
   bool overlaps = t->resident > 1 && waves > 1;
   if (!t->is_streamed && !overlaps && steps > t->stages)
     step += (layer->is_exact ? 0.4 : 0.8) / (t->stages * t->stages);
   double writing = 1.1 * area / t->blocks;
   if (t->blocks > 1)
     writing += (t->blocks > 2 ? 0.3 : 0.14) + 3.7 * area / slabs * (t->blocks - 1) / t->blocks;
-  // The more room a block takes, the less it overlaps with the kernels before and after it.
+  // The more room a block takes, the less it overlaps with the kernels before and after it, but
+  // the more of its weights it loads early.
+  bool takes_room = tiling_shared_bytes(t, gpu, layer, rows) > gpu->shared_bytes / 2;
   double start = 1.15 + (layer->is_exact ? 0.15 * t->is_swapped : 0.3 * (busy + (t->blocks > 1))) +
-                 0.25 * (tiling_shared_bytes(t, gpu, layer, rows) > gpu->shared_bytes / 2) +
+                 (layer->is_exact ? 0.25 : -0.15) * takes_room +
                  0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
+  // Clusters that fill the GPU leave no multiprocessor on which the next kernel could start.
+  if (!layer->is_exact && t->blocks > 1 && busy > 0.7) start += 0.2 * steps * step;
   if (t->is_streamed) return start + waves * (steps * step + 0.5) + writing;
   double saved = overlaps && waves == 2 && t->blocks == 1 ? 0.25 * writing : 0;
   return start + waves * (steps * step + writing - saved) + 1.15 * (ceil(waves / t->resident) - 1);

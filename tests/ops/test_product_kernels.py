@@ -64,6 +64,17 @@ def test_linear_with_bias_and_epilogue(dtype, columns, depth, precision):
     )
 
 
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has tiles so large")
+def test_the_widest_tiles_at_their_edges(random):
+    w, b = normal(random, 2056, 4092, dtype=F16, scale=0.02), normal(random, 4092, dtype=F16)
+    feeds = [{"x": normal(random, rows, 2056, dtype=F16)} for rows in (1019, 897)]
+
+    def expected(feed):
+        return [(feed["x"].astype(F32) @ w.astype(F32) + b).astype(F16)]
+
+    check([node("Gemm", "x w b", "y")], feeds, constants={"w": w, "b": b}, expected=expected, tolerance=5e-3)
+
+
 @pytest.mark.parametrize(("columns", "depth"), [(200, 272), (33, 50)])
 @pytest.mark.parametrize("left", [np.uint8, np.int8])
 @pytest.mark.parametrize("right", [np.uint8, np.int8])
