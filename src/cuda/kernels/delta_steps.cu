@@ -4,6 +4,7 @@
 // their updates.
 #include "await.cuh"
 #include "delta.cuh"
+#include "prefetch.cuh"
 
 constexpr int TEAM = 16, TILE = THREADS / TEAM, WIDTH = 4 * TILE;
 constexpr int QUADS = (KEY_SIZE + 4 * TEAM - 1) / (4 * TEAM);  // of keys, for each thread
@@ -44,26 +45,28 @@ struct Tile {
   float betas[TILE];
 };
 
-// A thread's share of one token.
+// A thread's share of one token, in four kinds of input.
 struct Token {
+  enum Kinds { KEY = 1, QUERY = 2, DECAY = 4, VALUE = 8, ALL = 15 };
   Quad vectors[1 + QUERIES][QUADS], decays[BY_CHANNEL ? QUADS : 1], values;
   float beta[1] = {1};
 
-  __forceinline__ void read(const Args &a, const Part &at, Index token) {
-    EACH (quad, QUADS) {
-      vectors[0][quad] = read_quad<KEY_SIZE, KEY_LANES>(first_key(quad), [&](int group, auto &x) {
-        read_key(a, token, at.head / (HEADS / KEY_HEADS), group, x);
-      });
-      EACH (i, QUERIES)
-        vectors[1 + i][quad] = read_quad<KEY_SIZE, KEY_LANES>(first_key(quad), [&](int group,
-                                                                                   auto &x) {
-          read_query(a, token, (at.head * QUERIES + i) / (HEADS * QUERIES / QUERY_HEADS), group, x);
+  __forceinline__ void read(const Args &a, const Part &at, Index token, int kinds) {
+    EACH (quad, QUADS)
+      EACH (i, 1 + QUERIES) {
+        if (!(kinds & (i ? QUERY : KEY))) continue;
+        const int head = i ? (at.head * QUERIES + i - 1) / (HEADS * QUERIES / QUERY_HEADS)
+                           : at.head / (HEADS / KEY_HEADS);
+        vectors[i][quad] = read_quad<KEY_SIZE, KEY_LANES>(first_key(quad), [&](int group, auto &x) {
+          i ? read_query(a, token, head, group, x) : read_key(a, token, head, group, x);
         });
-    }
-    EACH (quad, BY_CHANNEL ? QUADS : 1)
-      decays[quad] = read_quad<(BY_CHANNEL ? KEY_SIZE : 1), (BY_CHANNEL ? KEY_LANES : 1)>(
-          BY_CHANNEL ? first_key(quad) : 0,
-          [&](int group, auto &x) { read_decay(a, token, at.head, group, x); });
+      }
+    if (kinds & DECAY)
+      EACH (quad, BY_CHANNEL ? QUADS : 1)
+        decays[quad] = read_quad<(BY_CHANNEL ? KEY_SIZE : 1), (BY_CHANNEL ? KEY_LANES : 1)>(
+            BY_CHANNEL ? first_key(quad) : 0,
+            [&](int group, auto &x) { read_decay(a, token, at.head, group, x); });
+    if (!(kinds & VALUE)) return;
     values = read_quad<VALUE_SIZE, VALUE_LANES>(
         at.left + member() % TILE * 4,
         [&](int group, auto &x) { read_value(a, token, at.head, group, x); });
@@ -72,22 +75,24 @@ struct Token {
 #endif
   }
 
-  __forceinline__ void share(const Args &a, Tile &tile) {
+  __forceinline__ void share(const Args &a, Tile &tile, int place, int kinds) {
     EACH (i, 1 + QUERIES) {
+      if (!(kinds & (i ? QUERY : KEY))) continue;
       float squares = 0;
       EACH (e, 4 * QUADS)
         squares += vectors[i][e / 4].lanes[e % 4] * vectors[i][e / 4].lanes[e % 4];
       const float factor = NORMALIZES ? norm_factor(a, warp_combine<TEAM>(squares, Sum())) : 1;
       EACH (e, 4 * QUADS) vectors[i][e / 4].lanes[e % 4] *= factor;
-      EACH (quad, QUADS) tile.vectors[team()][i][quad][member()] = vectors[i][quad];
+      EACH (quad, QUADS) tile.vectors[place][i][quad][member()] = vectors[i][quad];
     }
-    EACH (quad, BY_CHANNEL ? QUADS : 1) {
-      Quad gates;
-      EACH (e, 4) gates.lanes[e] = expf(decays[quad].lanes[BY_CHANNEL ? e : 0]);
-      if (BY_CHANNEL || !member()) tile.gates[team()][quad][member()] = gates;
-    }
-    if (member() < TILE) tile.values[team()][member()] = values;
-    if (!member()) tile.betas[team()] = beta[0];
+    if (kinds & DECAY)
+      EACH (quad, BY_CHANNEL ? QUADS : 1) {
+        Quad gates;
+        EACH (e, 4) gates.lanes[e] = expf(decays[quad].lanes[BY_CHANNEL ? e : 0]);
+        if (BY_CHANNEL || !member()) tile.gates[place][quad][member()] = gates;
+      }
+    if (kinds & VALUE && member() < TILE) tile.values[place][member()] = values;
+    if (kinds & VALUE && !member()) tile.betas[place] = beta[0];
   }
 };
 
@@ -102,7 +107,7 @@ struct State {
     EACH (i, 4 * QUADS)
       EACH (j, 4) {
         const int key = first_key(i / 4) + i % 4;
-        if ((VALUE_MAJOR ? i : j) % STATE_LANES || key >= KEY_SIZE || left + j >= VALUE_SIZE)
+        if ((VALUE_MAJOR ? i : j) % STATE_LANES || (KEY_SIZE % (4 * TEAM) && key >= KEY_SIZE) || (VALUE_SIZE % WIDTH && left + j >= VALUE_SIZE))
           continue;
         visit(at.element(key, left + j),
               [&](int e) -> float & { return VALUE_MAJOR ? held[i + e][j] : held[i][j + e]; });
@@ -168,34 +173,59 @@ __forceinline__ void answer(const Args &a, const State &state, const Tile &tile,
   }
 }
 
+__forceinline__ void take_token(const Args &a, State &state, const Tile &tile, int place,
+                                Index first, Index offset) {
+  float updates[4];
+  state.update(tile, place, updates);
+  capture(a, state, offset, updates);
+  if (!ONLY_CAPTURES) answer(a, state, tile, place, first + offset);
+}
+
+// Each warp reads one kind of input, which shortens the longest path.
+__forceinline__ void take_single(const Args &a, State &state, Tile &tile, Index first) {
+  EACH (warp, 4) {
+    if (warp != threadIdx.x / 32) continue;
+    Token token;
+    token.read(a, state.at, first, 1 << warp);
+    token.share(a, tile, team() % 2, 1 << warp);
+  }
+  __syncthreads();
+  take_token(a, state, tile, 0, first, 0);
+}
+
+__forceinline__ void take_all(const Args &a, State &state, Tile &tile, Index first, Index count) {
+  Token next;
+  const auto read_from = [&](Index done) {
+    if (done < count) next.read(a, state.at, first + min(done + team(), count - 1), Token::ALL);
+  };
+  read_from(0);
+  for (Index done = 0; done < count; done += TILE) {
+    if (done) __syncthreads();
+    next.share(a, tile, team(), Token::ALL);
+    __syncthreads();
+    read_from(done + TILE);
+#pragma unroll 2
+    for (int place = 0; place < int(min(count - done, Index(TILE))); place++)
+      take_token(a, state, tile, place, first, done + place);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) delta_steps(const __grid_constant__ Args a) {
   __shared__ Tile tile;
   const Part at;
   State state = {at};
   start_next();
-  state.each_run([&](Index element, auto) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(STATE + element));
-  });
+  state.each_run([&](Index element, auto) { prefetch(STATE + element); });
   await_inputs_after(a, at.sequence | at.head);
 
   state.read(a);
   const Index first = first_token(a, at.sequence);
-  Index count = first_token(a, at.sequence + 1) - first;
+  Index count = IS_SINGLE ? 1 : first_token(a, at.sequence + 1) - first;
   if (ONLY_CAPTURES) count = min(count, Index(CAPTURED));
-  Token next;
-  if (count) next.read(a, at, first + min(Index(team()), count - 1));
-  for (Index done = 0; done < count; done += TILE) {
-    if (done) __syncthreads();
-    next.share(a, tile);
-    __syncthreads();
-    if (done + TILE < count) next.read(a, at, first + min(done + TILE + team(), count - 1));
-#pragma unroll 2
-    for (int place = 0; place < int(min(count - done, Index(TILE))); place++) {
-      float updates[4];
-      state.update(tile, place, updates);
-      capture(a, state, done + place, updates);
-      if (!ONLY_CAPTURES) answer(a, state, tile, place, first + done + place);
-    }
+  if constexpr (IS_SINGLE) {
+    take_single(a, state, tile, first);
+  } else {
+    take_all(a, state, tile, first, count);
   }
   if (!ONLY_CAPTURES) state.write(a);
   for (Index slot = count; slot < CAPTURED; slot++) capture(a, state, slot, {0, 0, 0, 0});

@@ -98,6 +98,7 @@ static void add_steps(Kernel *k, const Delta *delta, bool only_captures) {
   kernel_define(k, "VALUE_LANES", "%d", value_lanes);
   kernel_define(k, "BY_CHANNEL", "%d", delta->by_channel);
   kernel_define(k, "CAPTURED", "%d", (int)delta->d.captured);
+  kernel_define(k, "IS_SINGLE", "%d", !delta->d.bounds && guard_is(k->g, delta->sequences.length, 1));
   kernel_define(k, "ONLY_CAPTURES", "%d", only_captures);
   define_readers(k, delta, key_lanes);
   define_reader(k, delta, "read_value", delta->d.value, value_lanes);
