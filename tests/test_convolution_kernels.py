@@ -64,6 +64,12 @@ def test_convolution_with_bias_residual_and_activation(name, dtype):
     check(nodes, feeds, constants=weights, tolerance=1e-5 if dtype == F32 else None)
 
 
+def test_precision_tf32(random):
+    feeds = [{"x": random.integers(-2, 3, (1, 40, n)).astype(F32)} for n in (70, 17001)]
+    constants = {"w": random.integers(-2, 3, (24, 40, 3)).astype(F32)}
+    check([node("Conv", "x w", "y")], feeds, constants=constants, tolerance=0, precision="tf32")
+
+
 @pytest.mark.parametrize("groups", [1, 16])
 def test_bfloat16(groups):
     random = seeded("bfloat16")

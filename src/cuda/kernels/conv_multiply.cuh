@@ -111,11 +111,10 @@ struct Multiplier {
     EACH (k, EXACT ? 4 : 0) pin(rows[k].low);
     const u32 high = stages + stage + TILE_M * 128;
     wgmma_begin();
-    if constexpr (EXACT)
-      EACH (k, 4) {
-        wgmma<F>(target(0), rows[k].low, tile_descriptor(high, k), k > 0);
-        wgmma<F>(target(0), rows[k].high, tile_descriptor(low_columns(step), k));
-      }
+    EACH (k, EXACT ? 4 : 0) {
+      wgmma<F>(target(0), rows[k].low, tile_descriptor(high, k), k > 0);
+      wgmma<F>(target(0), rows[k].high, tile_descriptor(low_columns(step), k));
+    }
     EACH (k, 4) wgmma<F>(target(0), rows[k].high, tile_descriptor(high, k));
   }
 
