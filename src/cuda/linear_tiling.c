@@ -111,7 +111,7 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
   double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
   double step =
       fmax(loading, layer->is_exact ? fmax(traffic / 172, 0.1 + 0.13 * slabs) : 0.206 * area);
-  if (t->rows == 64) step += layer->is_exact ? 0.025 : 0.015;
+  if (t->rows == 64 && !layer->is_exact) step += 0.015;
   bool overlaps = t->resident > 1 && waves > 1;
   if (!t->is_streamed && !overlaps && steps > t->stages)
     step += (layer->is_exact ? 0.4 : 0.8) / (t->stages * t->stages);
