@@ -3,7 +3,8 @@
 import layers
 import numpy as np
 import pytest
-from harness import ON_GPU, assert_close, compare, ints, lowered, model, node, normal, session
+from harness import ON_GPU, Counting, assert_close, compare, ints, lowered, model, node, normal, session
+from stand_in import StandIn
 
 SLICED = "slices may take"
 WIDTH = 1 << 17  # so that a few entries are worth slicing
@@ -33,6 +34,44 @@ def test_a_large_batch_is_sliced_only_where_entries_stay_apart(name, random):
     assert (f"{SLICED} the first 1 steps and the last 1" in lowered(proto, feeds[0])) == (
         ON_GPU and name in APART
     )
+
+
+def quantized_after_relu(random):
+    feeds = [
+        {"x": (random.integers(0, 16, (count, WIDTH)) * np.arange(18 - count, 18)[:, None]).astype("f")}
+        for count in (8, 2)
+    ]
+    nodes = [
+        node("Relu", "x", "a"),
+        node("DynamicQuantizeLinear", "a", "q scale zero"),
+        node("DequantizeLinear", "q scale zero", "y"),
+    ]
+    return model(nodes, feeds), feeds
+
+
+def sums_of_rows(random, rows=300):
+    """Unlike 300 rows, a quarter of them do not fill an H100, so that blocks share each row."""
+    feeds = [{"x": random.integers(0, 9, (count, 1 << 14)).astype("f")} for count in (rows, 2)]
+    return model([node("ReduceSum", "x one", "y")], feeds, constants=CONSTANTS), feeds
+
+
+@pytest.mark.parametrize("case", [quantized_after_relu, sums_of_rows])
+def test_a_large_batch_gives_what_slices_would_not(case, random):
+    compare(*case(random))
+
+
+def print_pieces():
+    random = np.random.default_rng(0)
+    for proto, feeds in quantized_after_relu(random), sums_of_rows(random), sums_of_rows(random, 1100):
+        ours = session(proto)
+        for _ in range(3):
+            counted = Counting()
+            ours.run(None, feeds[0])
+        print(counted.replays)
+
+
+def test_slices_share_no_dynamic_range_and_need_no_more_scratch_than_the_whole(tmp_path):
+    assert StandIn(tmp_path).run("from test_overlap import *; print_pieces()").split() == ["1", "1", "4"]
 
 
 def test_a_long_model_slices_its_first_and_last_steps(random):

@@ -70,6 +70,19 @@ static Pieces wanted_pieces(const Executable *executable, const Call *call) {
   return pieces;
 }
 
+// The arena is laid out for the whole batch, but fewer rows can need more: they are split further.
+static bool fits_arena(const Schedule *schedule, const Piece *piece, Bindings *whole,
+                       Bindings *slice) {
+  for (int n = piece->first_step; n < piece->end_step; n++)
+    FOR_EACH (operand, schedule->steps.items[n]->operands) {
+      const Buffer *buffer = operand->buffer;
+      if (buffer && buffer->place == IN_ARENA &&
+          sym_eval(buffer->bytes, slice) > sym_eval(buffer->bytes, whole))
+        return false;
+    }
+  return true;
+}
+
 Status cut_into_pieces(DeviceFrame *frame, const Executable *executable, const Call *call,
                        Pieces *out_pieces) {
   // A trace or a capture shows the run as one.
@@ -80,7 +93,8 @@ Status cut_into_pieces(DeviceFrame *frame, const Executable *executable, const C
   FOR_EACH (piece, *out_pieces) {
     if (!piece->slice.entries) continue;
     TRY(bind_slice(frame, executable, call->bindings, piece->slice));
-    may_cut &= guards_hold(executable->symbols, &frame->slice_bindings);
+    may_cut &= guards_hold(executable->symbols, &frame->slice_bindings) &&
+               fits_arena(executable->schedule, piece, call->bindings, &frame->slice_bindings);
   }
   if (may_cut && out_pieces->count > 1) return frame_open_copy_streams(frame);
   out_pieces->count = 1;

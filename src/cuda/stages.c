@@ -59,10 +59,13 @@ static const bool *find_mixing(Scheduler *s, NodeList order, const Batch *batch)
   return mixes;
 }
 
-// It also does if it takes an argument or a result in another order than entry after entry.
+// It also does if it takes an argument or a result in another order than entry after entry, or a
+// common buffer, which gathers from all entries. Steps with conditions must all see the same sizes.
 static bool step_mixes(const Step *step, const Region *region, const bool *mixes) {
+  if (step->condition) return true;
   FOR_EACH (operand, step->operands) {
     const Buffer *buffer = operand->buffer;
+    if (buffer && buffer->is_common) return true;
     if (!buffer || (buffer->place != IN_ARGUMENT && buffer->place != IN_RESULT)) continue;
     const NodeList *nodes = buffer->place == IN_RESULT ? &region->results : &region->args;
     if (mixes[nodes->items[buffer->index]->id]) return true;
