@@ -9,7 +9,8 @@ static const char *emit_load(Emitter *e, Node *node, Sym *index) {
                               kernel_word(e->k, buffer_address(e->k->s, buffer_of(e->k->s, node))));
   Sym *group = lane_group(e, index);
   if (group)
-    return FORMAT(e, "widen(load<%d>(%s, %s).lanes[lane])", e->lanes, memory, index_text(e, group));
+    return FORMAT(e, "widen(load_whole<%d>(%s, %s).lanes[lane])", e->lanes, memory,
+                  index_text(e, group));
   return FORMAT(e, "widen((%s)[%s])", memory, index_text(e, index));
 }
 

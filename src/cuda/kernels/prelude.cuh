@@ -167,6 +167,18 @@ __forceinline__ Lanes<T, COUNT> load(const T *memory, I group) {
   return bit_cast<Lanes<T, COUNT>>(reinterpret_cast<const Units<T, COUNT> *>(memory)[group]);
 }
 
+// For lanes that a loop then takes one by one. Of a plain `load`, NVRTC makes loads of 4 bytes.
+template <int COUNT, class T, class I>
+__forceinline__ Lanes<T, COUNT> load_whole(const T *memory, I group) {
+  Units<T, COUNT> read = reinterpret_cast<const Units<T, COUNT> *>(memory)[group];
+  for (auto &unit : read.units) {
+    if constexpr (sizeof unit == 8) asm("" : "+r"(unit.x), "+r"(unit.y));
+    if constexpr (sizeof unit == 16)
+      asm("" : "+r"(unit.x), "+r"(unit.y), "+r"(unit.z), "+r"(unit.w));
+  }
+  return bit_cast<Lanes<T, COUNT>>(read);
+}
+
 template <int COUNT, class T, class I>
 __forceinline__ void store(T *memory, I group, const Lanes<T, COUNT> &value) {
   reinterpret_cast<Units<T, COUNT> *>(memory)[group] = bit_cast<Units<T, COUNT>>(value);
