@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { BARRIER_BYTES = 512, MOST_STAGES = 12, RESERVED_BYTES = 1024 };
+enum { BARRIER_BYTES = 512, MOST_STAGES = 12, RESERVED_BYTES = 1024, LONG_DEPTH = 2048 };
 
 static const PackedTiling shapes[] = {
     {16, 1, 2},  {32, 1, 2},  {32, 1, 1},  {32, 2, 1},  {32, 3, 1},  {32, 4, 1},
@@ -23,7 +23,9 @@ static bool lay_out(PackedTiling *t, const Gpu *gpu, const PackedLayer *layer, i
       (layer->block % stage_depth && stage_depth % layer->block))
     return false;
   t->stage_depth = stage_depth;
-  if (!t->sharers) t->sharers = 1;
+  // Long products run at the limit of the GPU's power, and less traffic from L2 saves some.
+  bool is_long = t->rows >= 192 && layer->depth >= LONG_DEPTH && layer->columns >= LONG_DEPTH;
+  t->sharers = is_long && t->blocks == 1 && !layer->experts ? 2 : 1;
   t->run_depth = t->rows <= 96 && t->resident == 1 ? stage_depth / 2 : 32;
   t->threads = t->resident > 1 || t->rows > 128 ? 384 : 512;
   int width = PACKED_TILE_WEIGHTS, room = (gpu->shared_bytes + RESERVED_BYTES) / t->resident;

@@ -48,6 +48,7 @@ def check(nodes, feeds, constants, expected):
     ("width", "depth", "bits", "block", "zeros", "dtype", "rows"),
     [
         (392, 1152, 4, 32, None, F16, ROWS),
+        (2056, 2048, 4, 128, None, F16, [1800 if ON_GPU else 17]),
         (132, 576, 4, 64, "packed", F16, [70]),
         (124, 192, 4, 16, "packed", bfloat16, [300]),
         (64, 1280, 8, 256, "packed", F16, [17]),

@@ -178,8 +178,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   await_inputs_after(a, at.batch | at.key_head | at.top);
   if (at.is_padding(a)) return;
 
-  queries.fill(a, at.batch, at.head, at.top, QUERIES);
+  // Queries that are computed come second, as the thread waits for them.
+  if (Query::HAS_PIECES) queries.fill(a, at.batch, at.head, at.top, QUERIES);
   EACH (stage, AHEAD) stages.fetch(stage, stages.begin + stage * stages.step);
+  if (!Query::HAS_PIECES) queries.fill(a, at.batch, at.head, at.top, QUERIES);
   if (MASKED && MASK_BY_KEY && stages.end > 3 * TILE) stages.end = KeyMask::trim(a, at, stages.end);
 
   // A turn mixes the values of the turn before while it weighs its own scores. What the first turn

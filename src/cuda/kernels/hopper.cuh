@@ -93,6 +93,15 @@ __forceinline__ void prefetch_to_l2(const void *from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
+// The block's share of such a stretch, by one thread.
+__forceinline__ void prefetch_share_to_l2(const char *from, u32 bytes) {
+  constexpr u32 PIECE = 4096;
+  const u32 blocks = gridDim.x * gridDim.y;
+#pragma unroll 1
+  for (u32 at = (blockIdx.x * gridDim.y + blockIdx.y) * PIECE; at < bytes; at += blocks * PIECE)
+    prefetch_to_l2(from + at, min(PIECE, bytes - at));
+}
+
 // The inverse of `load_matrices`.
 __forceinline__ void store_matrices(u32 address, const u32 (&in)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(address),

@@ -69,15 +69,16 @@ __forceinline__ void fetch_input(const Parameters &p, const Tile &tile, Ring rin
 }
 
 __forceinline__ void feed(const Parameters &p, const Strips &strips, Ring ring) {
+  const Args &a = p.a;
   const u32 first = first_step(blockIdx.y), end = end_step(blockIdx.y);
   const u32 early = LOADS_EARLY ? min(end - first, STAGES) : 0;
 #pragma unroll 1
   for (u32 i = 0; i < early; i++)
-    fetch_weights(p, Tile(p.a, strips, blockIdx.x), {ring.base, i}, first + i);
+    fetch_weights(p, Tile(a, strips, blockIdx.x), {ring.base, i}, first + i);
   await_inputs();
 #pragma unroll 1
   for (u32 number = blockIdx.x; number < strips.count * ACROSS; number += gridDim.x) {
-    const Tile tile(p.a, strips, number);
+    const Tile tile(a, strips, number);
 #pragma unroll 1
     for (u32 step = first; step < end; step++, ring.advance()) {
       if (ring.lap) barrier_wait(ring.empty(), ring.lap - 1);
@@ -85,6 +86,8 @@ __forceinline__ void feed(const Parameters &p, const Strips &strips, Ring ring) 
       if (ring.lap || ring.slot >= early) fetch_weights(p, tile, ring, step);
     }
   }
+  if (is_elected())
+    EACH (i, NEXT_COUNT) prefetch_share_to_l2(NEXT_ADDRESS(i), NEXT_BYTES(i));
   commit_copies();
   await_copies<0>();
 }
@@ -145,38 +148,51 @@ __forceinline__ void multiply(Sums &sums, const Tile &tile, Ring &ring, const ch
   release(previous);
 }
 
-__forceinline__ void put_down(Staged *staged, const Sums &sums) {
+// Floats lie so that neighbouring threads read neighbouring 16 bytes of another block.
+__forceinline__ u32 float_place(u32 column) {
+  return LANES == 4 ? column : column / 4 % 2 * (TILE_N / 2 + 4) + column / 8 * 4 + column % 4;
+}
+
+__forceinline__ void put_down(float *staged, const Sums &sums) {
   const u32 lane = threadIdx.x % 32;
+  staged += lane % 4 * 2 * SUM_STRIDE + float_place(threadIdx.x / 32 * 16 + lane / 4);
+  EACH (i, TILE_M / 2)
+    staged[(i / 4 * 8 + i % 2) * SUM_STRIDE + float_place(i / 2 % 2 * 8)] = sums[i];
+}
+
+__forceinline__ void put_down(T *staged, const Sums &sums) {
+  const u32 lane = threadIdx.x % 32;
+  staged += (lane / 16 * 8 + lane % 8) * SUM_STRIDE + threadIdx.x / 32 * 16 + lane / 8 % 2 * 8;
   EACH (j, TILE_M / 16) {
-    const float *eight = sums + 8 * j;
-    Staged *corner = staged + 16 * j * SUM_STRIDE + threadIdx.x / 32 * 16;
-    if constexpr (BLOCKS > 1) {
-      EACH (i, 8)
-        ((float *)
-             corner)[(i / 4 * 8 + lane % 4 * 2 + i % 2) * SUM_STRIDE + i / 2 % 2 * 8 + lane / 4] =
-            eight[i];
-    } else {
-      u32 pairs[4];
-      EACH (i, 4) pairs[i] = pack_pair<T>(eight[2 * i], eight[2 * i + 1]);
-      store_transposed(
-          shared_address(corner + (lane / 16 * 8 + lane % 8) * SUM_STRIDE + lane / 8 % 2 * 8),
-          pairs);
-    }
+    u32 pairs[4];
+    EACH (i, 4) pairs[i] = pack_pair<T>(sums[8 * j + 2 * i], sums[8 * j + 2 * i + 1]);
+    store_transposed(shared_address(staged + 16 * j * SUM_STRIDE), pairs);
   }
 }
 
 // ---- Writing
 
+__forceinline__ void add_staged(float (&sums)[LANES], const T *row, u32 column) {
+  const auto read = load<LANES>(row + column, 0);
+  EACH (e, LANES) sums[e] += widen(read.lanes[e]);
+}
+
+__forceinline__ void add_staged(float (&sums)[LANES], const float *row, u32 column) {
+  EACH (block, BLOCKS)
+    EACH (i, LANES / 4) {
+      const float *own = row + float_place(column + 4 * i);
+      const auto read = load<4>(block ? in_block(own, (blockIdx.y + block) % BLOCKS) : own, 0);
+      EACH (e, 4) sums[4 * i + e] += read.lanes[e];
+    }
+}
+
 // What LANES columns of one row come to. With LIMIT, gates and what they multiply take turns.
-__forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Staged *own,
+__forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Staged *row, u32 column,
                             const float (&bias)[LANES]) {
   float sums[2][LANES];
   EACH (part, PARTS) {
     EACH (e, LANES) sums[part][e] = bias[e];
-    EACH (block, BLOCKS) {
-      const auto read = load<LANES>((BLOCKS > 1 ? in_block(own, block) : own) + part * COLUMNS, 0);
-      EACH (e, LANES) sums[part][e] += widen(read.lanes[e]);
-    }
+    add_staged(sums[part], row, column + part * COLUMNS);
   }
   // Half precision needs no more than this.
   [[maybe_unused]] const auto op_sigmoid = [](float x) { return __fdividef(1, 1 + __expf(-x)); };
@@ -217,7 +233,7 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
     decltype(write_value(a, 0, 0, sums)) results[BATCH];
     EACH (i, BATCH) {
       const u32 row = min(first + i * stride, end - 1);
-      add_up(a, sums, staged + row * SUM_STRIDE + own_column, bias);
+      add_up(a, sums, staged + row * SUM_STRIDE, own_column, bias);
       results[i] = write_value(a, tile.top + row, column / LANES, sums);
     }
     EACH (i, BATCH)

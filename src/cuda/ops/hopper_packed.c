@@ -10,7 +10,10 @@
 #include "cuda/packed_tiling.h"
 #include "ir/experts.h"
 
-enum { WORD_ROWS, WORD_INPUT_ROWS, WORD_INPUT, WORD_WEIGHTS };  // the step's first operands
+// The step's first operands. They begin with the addresses and sizes of the next layer's weights
+// and scales, which it fetches to L2 if they are small.
+enum { NEXT_COUNT = 4, WORD_ROWS = 2 * NEXT_COUNT, WORD_INPUT_ROWS, WORD_INPUT, WORD_WEIGHTS };
+enum { MOST_PREFETCHED = 4 << 20, MOST_STEPS_AHEAD = 8 };
 enum { LEAST_LANES = 4, MOST_SIZE = 1 << 24 };
 
 // The operands of any of the nodes.
@@ -119,6 +122,23 @@ static bool define_weights(Kernel *k, const ThinLinear *l, int lanes) {
   return is_constant;
 }
 
+// Lets the layer before this one fetch these weights, which are constants.
+static void announce_weights(Kernel *k, const ThinLinear *l) {
+  const Schedule *schedule = k->s->schedule;
+  Step *before = NULL;
+  for (int back = (int)min64(schedule->steps.count, MOST_STEPS_AHEAD); back >= 2; back--)
+    if (schedule->steps.items[schedule->steps.count - back]->launch == launch_product)
+      before = schedule->steps.items[schedule->steps.count - back];
+  if (!before || node_bytes(k->g, l->weights->bytes)->value > MOST_PREFETCHED) return;
+  for (int i = 0; i < (l->gating ? 4 : 2); i++) {
+    Node *next = i % 2 ? l->weights[i / 2].scales : l->weights[i / 2].bytes;
+    if (!next) continue;
+    before->operands.items[i] = address_of(k->s, next);
+    before->operands.items[NEXT_COUNT + i] =
+        number_operand(sym_int(k->g, node_bytes(k->g, next)->value / 16 * 16));
+  }
+}
+
 static void add_variant(Kernel *k, const PackedTiling *t, Sym *rows) {
   const char *defines = arena_format(
       k->g->arena,
@@ -133,6 +153,35 @@ static void add_variant(Kernel *k, const PackedTiling *t, Sym *rows) {
                            .cluster = {t->blocks * t->sharers > 1 ? t->sharers : 0, t->blocks, 1}});
 }
 
+static void define_layer(Kernel *k, const Factors *f, const PackedLayer *l, Sym *input_rows) {
+  Graph *g = k->g;
+  int lanes = kernel_lanes(k, sym_int(g, l->columns), 8);
+  kernel_type(k, "T", k->node->dtype);
+  kernel_size(k, "M", f->rows);
+  kernel_size(k, "REPEATS", sym_div(g, f->rows, input_rows));
+  text_add(&k->source,
+           "constexpr u32 N = %d, K = %d, BLOCK = %d;\n"
+           "constexpr int BITS = %d, ZERO_BITS = %d, PARTS = %d, LANES = %d, EXPERTS = %d;\n",
+           (int)l->columns, (int)l->depth, (int)l->block, l->bits, l->zero_bits, l->parts, lanes,
+           l->experts);
+  bool is_constant = define_weights(k, &f->l, lanes);
+  kernel_define(k, "LOADS_EARLY", "%d", is_constant && !l->experts);
+  if (is_constant && !l->experts) announce_weights(k, &f->l);
+  kernel_define(k, "NEXT_COUNT", "%d", NEXT_COUNT);
+  kernel_define(k, "NEXT_ADDRESS(i)", "((const char *)a.words[i])");
+  kernel_define(k, "NEXT_BYTES(i)", "((u32)a.words[NEXT_COUNT + (i)])");
+  if (l->is_sorted) kernel_input(k, "BOUNDS", f->routing.bounds);
+  if (l->experts && !l->is_sorted) kernel_input(k, "CHOICES", f->routing.experts);
+  int results = k->node->op == OP_EXPERT_SWIGLU ? lanes / 2 : lanes;
+  if (results < lanes) {
+    kernel_float(k, "ALPHA", k->node->attrs.expert_linear.alpha);
+    kernel_float(k, "BETA", k->node->attrs.expert_linear.beta);
+    kernel_float(k, "LIMIT", k->node->attrs.expert_linear.limit);
+  }
+  kernel_define(k, "RESULTS", "%d", results);
+  kernel_writer(k, "write", SHAPE(f->rows, ir_dim(g, k->node, -1)), results);
+}
+
 static void build_product(Kernel *k) {
   Graph *g = k->g;
   const Gpu *gpu = k->target->gpu;
@@ -141,31 +190,14 @@ static void build_product(Kernel *k) {
   PackedLayer l = plan->layer = layer_of(g, &f);
   Sym *input_rows = shape_product(g, &f.l.x->shape, 0, ir_rank(f.l.x) - 1);
   Step *step = kernel_library_step(k, NULL, launch_product, plan);
+  // Without a value at first, so that no other argument comes to share these places.
+  for (int i = 0; i < WORD_ROWS; i++) add_operand(k->s, step, (Operand){0});
   add_operand(k->s, step, number_operand(f.rows));
   add_operand(k->s, step, number_operand(input_rows));
   add_operand(k->s, step, address_of(k->s, f.l.x));
   for (int i = 0; i < l.parts; i++) add_operand(k->s, step, address_of(k->s, f.l.weights[i].bytes));
-  int lanes = kernel_lanes(k, sym_int(g, l.columns), 8);
-  kernel_type(k, "T", k->node->dtype);
-  kernel_size(k, "M", f.rows);
-  kernel_size(k, "REPEATS", sym_div(g, f.rows, input_rows));
-  text_add(&k->source,
-           "constexpr u32 N = %d, K = %d, BLOCK = %d;\n"
-           "constexpr int BITS = %d, ZERO_BITS = %d, PARTS = %d, LANES = %d, EXPERTS = %d;\n",
-           (int)l.columns, (int)l.depth, (int)l.block, l.bits, l.zero_bits, l.parts, lanes,
-           l.experts);
-  bool is_constant = define_weights(k, &f.l, lanes);
-  kernel_define(k, "LOADS_EARLY", "%d", is_constant && !l.experts);
-  if (l.is_sorted) kernel_input(k, "BOUNDS", f.routing.bounds);
-  if (l.experts && !l.is_sorted) kernel_input(k, "CHOICES", f.routing.experts);
-  int results = k->node->op == OP_EXPERT_SWIGLU ? lanes / 2 : lanes;
-  if (results < lanes) {
-    kernel_float(k, "ALPHA", k->node->attrs.expert_linear.alpha);
-    kernel_float(k, "BETA", k->node->attrs.expert_linear.beta);
-    kernel_float(k, "LIMIT", k->node->attrs.expert_linear.limit);
-  }
-  kernel_define(k, "RESULTS", "%d", results);
-  kernel_writer(k, "write", SHAPE(f.rows, ir_dim(g, k->node, -1)), results);
+  define_layer(k, &f, &l, input_rows);
+  for (int i = 0; i < WORD_ROWS; i++) step->operands.items[i] = number_operand(sym_int(g, 0));
   plan->tilings = packed_tilings(g->arena, gpu, &l, sym_is_constant(f.rows) ? f.rows->value : 0);
   FOR_EACH (tiling, plan->tilings) add_variant(k, tiling, f.rows);
 }
