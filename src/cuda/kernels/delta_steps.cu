@@ -177,6 +177,7 @@ __forceinline__ void take_token(const Args &a, State &state, const Tile &tile, i
                                 Index first, Index offset) {
   float updates[4];
   state.update(tile, place, updates);
+  if (IS_SINGLE) state.write(a);  // the stores leave while the outputs are summed
   capture(a, state, offset, updates);
   if (!ONLY_CAPTURES) answer(a, state, tile, place, first + offset);
 }
@@ -214,7 +215,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_steps(const __grid_c
   __shared__ Tile tile;
   const Part at;
   State state = {at};
-  start_next();
   state.each_run([&](Index element, auto) { prefetch(STATE + element); });
   await_inputs_after(a, at.sequence | at.head);
 
@@ -227,6 +227,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) delta_steps(const __grid_c
   } else {
     take_all(a, state, tile, first, count);
   }
-  if (!ONLY_CAPTURES) state.write(a);
+  if (!ONLY_CAPTURES && !IS_SINGLE) state.write(a);
   for (Index slot = count; slot < CAPTURED; slot++) capture(a, state, slot, {0, 0, 0, 0});
 }
