@@ -63,10 +63,11 @@ static void plan_merge(Graph *g, Siblings *siblings, const Node *stack) {
   siblings->tried = true;
   NodeList biases = {0};
   bool has_bias = false;
+  Map by_row = {0};
+  FOR_EACH (layer, siblings->layers)
+    *map_slot(g->arena, &by_row, &(int64_t){first_row(*layer)}, sizeof(int64_t)) = *layer;
   for (int64_t row = 0; row < stack->shape.dim[0]->value;) {
-    Node *next = NULL;
-    FOR_EACH (layer, siblings->layers)
-      if (first_row(*layer) == row) next = *layer;
+    Node *next = map_get(&by_row, &row, sizeof row);
     if (!next) return;
     Shape shape = SHAPE(next->in[1]->shape.dim[0]);
     has_bias |= next->count > 2;
