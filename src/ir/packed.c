@@ -42,6 +42,19 @@ Node *packed_zeros(Graph *g, PackedWeight w) {
   return ir_cast(g, ir_unpack(g, w.zeros, (int)w.bits, U8, ir_dim(g, w.scales, 1)), F32);
 }
 
+Node *packed_fields(Graph *g, Node *bytes, int bits, DType dtype, Sym *count) {
+  Node *fields = ir_unpack(g, bytes, bits, U8, count);
+  return dtype == U8 ? fields
+                     : ir_add(g, ir_cast(g, fields, I8), ir_int(g, I8, -(1 << (bits - 1))));
+}
+
+Node *bytes_of_fields(const Node *x, int bits) {
+  if (x->dtype == I8 && x->op == OP_ADD && ir_is_number(x->in[1], -(1 << (bits - 1))) &&
+      x->in[0]->op == OP_CAST)
+    x = x->in[0]->in[0];
+  return x->op == OP_UNPACK && x->dtype == U8 && x->attrs.unpack.bits == bits ? x->in[0] : NULL;
+}
+
 Node *decompose_packed_linear(Graph *g, Node *node) {
   PackedWeight w = packed_weight(node);
   Sym *n = ir_dim(g, w.scales, 0), *blocks = ir_dim(g, w.scales, 1);

@@ -29,6 +29,16 @@ Node *packed_bias(const Node *node);  // or NULL
 // The zero points as float32: [n, blocks], or a scalar.
 Node *packed_zeros(Graph *g, PackedWeight weight);
 
+// The block that holds a weight's `block` values along its depth, or all of them if that is 0.
+static inline int64_t packed_block(int64_t block, int64_t depth) {
+  return block && block <= depth ? block : (int64_t)align_up(depth, BLOCK_UNIT);
+}
+
+// The first `count` fields of each row of `bytes`: as U8, or as I8 less half of their range.
+Node *packed_fields(Graph *g, Node *bytes, int bits, DType dtype, Sym *count);
+// The `bytes` of which `packed_fields` made `x`, or NULL.
+Node *bytes_of_fields(const Node *x, int bits);
+
 // (values - zeros) * scales as `dtype`, for a matrix of integers of `bits` bits in int8 or uint8.
 // `scales` and `zeros` (or NULL) are matrices with an element for each `block` values along
 // `axis`, or one for the whole of that axis if `block` is 0. Along the other axis they broadcast.

@@ -1,5 +1,5 @@
-// A product with a dequantized weight takes that weight packed. The repacking depends on constants
-// alone, so it is hoisted.
+// A product with a dequantized weight takes that weight packed. It is mostly stored so already.
+// If not, the repacking depends on constants alone, and is hoisted.
 #include "passes/fuse_packed.h"
 
 #include "ir/packed.h"
@@ -18,6 +18,9 @@ static Node *hoistable_fields(Graph *g, Node *x) {
 
 // Integers as packed rows of `count` unsigned fields. Signed ones move up by half their range.
 static Node *repack(Graph *g, Node *x, int bits, int depth_axis, Sym *rows, Sym *count) {
+  Node *stored = bytes_of_fields(ir_move_axis(g, x, depth_axis, 1), bits);
+  if (stored && shape_same(&stored->shape, &SHAPE(rows, sym_div(g, count, sym_int(g, 8 / bits)))))
+    return stored;
   Node *fields = ir_cast(g, hoistable_fields(g, x), U8);
   if (x->dtype == I8) fields = ir_with(g, OP_XOR, fields, 1 << (bits - 1));
   fields = ir_move_axis(g, fields, depth_axis, 1);
@@ -38,7 +41,7 @@ static Node *packed_product(Graph *g, Node *x, Node *factor, int depth_axis, Nod
   if (block && (factor->attrs.dequantize.axis != depth_axis || block % BLOCK_UNIT)) return NULL;
   for (int i = 1; !block && i < factor->count; i++)
     if (!sym_is(ir_dim(g, factor->in[i], depth_axis), 1)) return NULL;
-  if (!block || block > depth) block = (int64_t)align_up(depth, BLOCK_UNIT);
+  block = packed_block(block, depth);
   Sym *n = ir_dim(g, factor, !depth_axis), *blocks = sym_int(g, ceil_div(depth, block));
   PackedWeight weight = {
       bits, block, repack(g, factor->in[0], bits, depth_axis, n, sym_times(g, blocks, block)),
