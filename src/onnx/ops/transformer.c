@@ -68,10 +68,15 @@ static void lower_gated_rms_norm(Lowering *l) {
   Node *x = ir_widen(g, input(l, 0)), *scale = ir_widen(g, input(l, 1));
   Node *gate = ir_broadcast(g, ir_widen(g, input(l, 2)), x->shape);
   Sym *size = ir_size(g, scale);
-  Node *runs = ir_reshape(g, x, SHAPE(sym_div(g, ir_size(g, x), size), size));
-  Node *y = ir_reshape(g, ir_norm(g, runs, scale, NULL, epsilon, false), x->shape);
+  // With the leading axes kept and the gate first, the product joins the norm's kernel.
+  Shape runs = x->shape;
+  runs.rank = (int)max64(0, runs.rank - 1);
+  if (!ir_rank(x) || !guard_is(g, sym_mod(g, ir_dim(g, x, -1), size), 0)) runs.rank = 0;
+  shape_push(g, &runs, sym_div(g, shape_product(g, &x->shape, runs.rank, ir_rank(x)), size));
+  shape_push(g, &runs, size);
+  Node *y = ir_norm(g, ir_reshape(g, x, runs), scale, NULL, epsilon, false);
   gate = is_sigmoid ? ir_unary(g, OP_SIGMOID, gate) : activation_swish(g, gate, 1);
-  output(l, 0, ir_cast(g, ir_mul(g, y, gate), output_type(l, 0)));
+  output(l, 0, ir_cast(g, ir_mul(g, gate, ir_reshape(g, y, x->shape)), output_type(l, 0)));
 }
 
 // ---- Activations
