@@ -1,10 +1,15 @@
 """The kernels of a decoder's step, at sizes around their tiles' edges, beside plain formulas."""
 
+import re
+
 import harness
 import numpy as np
+import onnxruntime as ort
 import pytest
 from harness import F16, F32, F64, I32, MICROSOFT, node, normal
 from ml_dtypes import bfloat16
+from stand_in import StandIn
+from test_binding import ON_DEVICE, run_bound
 
 TOLERANCES = {F16: 4e-3, bfloat16: 3e-2, F32: 2e-5}
 
@@ -52,6 +57,10 @@ def product(random, constants, x, y, n, k, dtype, bits=4, block=32, zeros=None):
         (F16, 4, 32, None, (1, 3), 33, 896),
         (F16, 4, 32, "packed", (9, 16), 40, 8200),
         (F16, 4, 16, "packed", (1,), 2200, 90),
+        (F16, 4, 64, "packed", (1,), 2200, 570),
+        (bfloat16, 4, 32, "float", (1,), 23, 5501),
+        (F32, 4, 32, None, (1,), 23, 10700),
+        (F16, 4, 256, None, (1,), 4400, 3000),
         (F16, 4, 128, "float", (5, 8), 17, 1100),
         (F16, 8, 64, "packed", (2,), 31, 330),
         (F16, 2, 16, "packed", (2,), 31, 704),
@@ -110,7 +119,7 @@ def feed_forward(dtype, bits, width, inner, is_joined):
     ("dtype", "bits", "width", "inner", "is_joined", "rows"),
     [
         (F16, 4, 288, 100, False, (1, 11)),
-        (F16, 4, 7200, 64, True, (16,)),
+        (F16, 4, 7200, 64, True, (1, 16)),
         (bfloat16, 16, 264, 256, False, (2,)),
         (F32, 4, 96, 1100, False, (1,)),
     ],
@@ -204,3 +213,50 @@ def test_a_length_out_of_range_is_an_error(last):
     with pytest.raises(Exception, match=r"GroupQueryAttention.*seqlens_k"):
         ours.run(None, good | {"last": np.array([4, last], I32)})
     harness.assert_close(ours.run(None, good)[0], attend(good, constants, 2, 1)[0].astype(F16))
+
+
+def bad_lengths_on_the_device():
+    layer, constants, draw = attention(F16, 2, 1, 16, 600)
+    feed = draw(1, [5, 600])
+    ours = harness.session(harness.model([layer], [feed], "y new_keys new_values", constants))
+    values = {name: ort.OrtValue.ortvalue_from_numpy(x, *ON_DEVICE) for name, x in feed.items()}
+    caches = {"new_keys": "keys", "new_values": "values"}
+    values["last"].update_inplace(np.array([4, 600], I32))
+    with pytest.raises(Exception, match="seqlens_k"):
+        run_bound(ours, values, caches)
+    np.testing.assert_array_equal(values["keys"].numpy(), feed["keys"])
+    values["last"].update_inplace(feed["last"])
+    run_bound(ours, values, caches)
+    harness.assert_close(values["keys"].numpy(), attend(feed, constants, 2, 1)[1].astype(F16))
+
+
+@pytest.mark.gpu
+def test_a_bad_length_leaves_a_cache_on_the_device_as_it_was():
+    code = "from test_decoding_kernels import *\nbad_lengths_on_the_device()"
+    result = harness.run_python(code, ONNXRUNTIME_EP_MLX_DEVICE_TENSORS=1)
+    assert result.returncode == 0, result.stderr
+
+
+# ---- A whole layer
+
+
+def print_layer(rows):
+    layer, constants, draw = attention(F16, 2, 1, 32, 64, "norms")
+    nodes, more, _ = feed_forward(F16, 4, 64, 64, False)
+    random, constants = harness.seeded("layer"), constants | more
+    layer.input[0], layer.output[0] = "qkv", "heads"
+    first = [node("SimplifiedLayerNormalization", "input gain", "n")]
+    first += [product(random, constants, "n", "qkv", 128, 64, F16)[0], layer]
+    first += [product(random, constants, "heads", "out", 64, 64, F16)[0], node("Add", "input out", "x")]
+    feed = draw(rows, [40]) | {"input": normal(random, 1, rows, 64, dtype=F16)}
+    del feed["x"]
+    print(harness.lowered(harness.model(first + nodes, [feed], "y new_keys new_values", constants), feed))
+
+
+@pytest.mark.parametrize(("architecture", "rows", "kernel"), [(90, 1, "thin_row"), (80, 3, "thin_linear")])
+def test_a_layer_takes_five_kernels(tmp_path, architecture, rows, kernel):
+    """The maps are the rotary factors and lengths, which all layers share, and the caches' copies."""
+    code = f"from test_decoding_kernels import *\nprint_layer({rows})"
+    text = StandIn(tmp_path).run(code, STAND_IN_ARCHITECTURE=architecture)
+    steps = [step for step in re.findall(r"^step (\w+)", text, re.MULTILINE) if step != "map"]
+    assert steps == [kernel, "attend_few", kernel, kernel, kernel]

@@ -3,7 +3,6 @@
 // 16 keys, each through its own ring. The new keys never leave the chip: they are one more tile.
 #include "attend_merge.cuh"
 #include "mma.cuh"
-#include "prefetch.cuh"
 #if CLUSTER
 #include "hopper.cuh"
 #endif
@@ -76,72 +75,83 @@ __forceinline__ void fetch_tile(const Args &a, const Place &place, Span span, u3
   commit_copies();
 }
 
-__forceinline__ void prefetch_tile(const Args &a, const Place &place, Span span, u32 tile) {
-#ifndef TABLE
-  if (tile >= span.tiles(a)) return;
-  const u32 start = span.begin() + tile * TILE,
-            chunks = min(TILE, span.end(a) - start) * ROW_CHUNKS;
-  const uint4 *rows = (const uint4 *)(threadIdx.x % 2 ? KEYS : VALUES) + place.in_cache(a, start);
-  for (u32 chunk = threadIdx.x % 32 / 2 * 8; chunk < chunks; chunk += 128) prefetch(rows + chunk);
-#endif
-}
+// A thread's share of a head. Neighbouring threads take one head together.
+struct Channels {
+  static constexpr int FOURS = SIZE > 128 ? 2 : 1, USED = SIZE / 4 / FOURS;
+  static constexpr int THREADS = USED > 16 ? 32 : USED > 8 ? 16 : 8, WARP_ROWS = 32 / THREADS;
+  const bool is_used = threadIdx.x % THREADS < USED;
+  const u32 first = is_used ? threadIdx.x % THREADS * FOURS : 0;
+  float values[FOURS][4];
 
-constexpr int row_threads() {
-  int threads = 2;
-  while (threads * 8 < SIZE) threads *= 2;
-  return threads;
-}
+  template <class Read>
+  __forceinline__ Channels(const Args &a, Read read, Index row) {
+    EACH (i, FOURS) read(a, row, first + i, values[i]);
+  }
 
-// The threads of a row call this together. `raw` is the head before its gain and rotation.
-__forceinline__ void normalise(float (&x)[8], const float (&raw)[8], bool is_inside,
-                               float epsilon) {
-  float sum = 0;
-  EACH (e, 8) sum += is_inside ? raw[e] * raw[e] : 0;
-  const float inverse = rsqrtf(fmaf(warp_combine<row_threads()>(sum, Sum()), 1.f / SIZE, epsilon));
-  EACH (e, 8) x[e] *= inverse;
-}
+  __forceinline__ void normalise(const Channels &raw, float epsilon) {
+    float sum = 0;
+    EACH (i, FOURS)
+      EACH (e, 4) sum += raw.values[i][e] * raw.values[i][e];
+    sum = warp_combine<THREADS>(is_used ? sum : 0, Sum());
+    EACH (i, FOURS)
+      EACH (e, 4) values[i][e] *= rsqrtf(fmaf(sum, 1.f / SIZE, epsilon));
+  }
 
-__forceinline__ Lanes<T, 8> narrow(const float (&x)[8]) {
-  Lanes<T, 8> lanes;
-  EACH (e, 8) lanes.lanes[e] = convert<T>(x[e]);
-  return lanes;
-}
-
-// Rows that do not exist repeat the last, so that all loads go out together.
-__forceinline__ void stage_tokens(const Args &a, const Place &place, Span span, char *shared) {
-  const bool is_inside = threadIdx.x % row_threads() < SIZE / 8;
-  const u32 group = is_inside ? threadIdx.x % row_threads() : 0;
-#pragma unroll 1
-  for (u32 own = threadIdx.x / row_threads(); own < TILE; own += THREADS / row_threads()) {
-    const Index row = place.row(a, min(own, u32(QUERIES * GROUP - 1 - place.top)));
-    float query[8], raw[8];
-    read_query(a, row, group, query);
-#if APPENDS
-    const Index token = place.entry * QUERIES + min(own, u32(QUERIES - 1));
-    float key[8], value[8];
-    read_key(a, token * KEY_HEADS + place.key_head, group, key);
-    read_value(a, token * KEY_HEADS + place.key_head, group, value);
-#endif
-#ifdef QUERY_EPSILON
-    read_raw_query(a, row, group, raw);
-    normalise(query, raw, is_inside, QUERY_EPSILON);
-#endif
-#ifdef KEY_EPSILON
-    read_raw_key(a, token * KEY_HEADS + place.key_head, group, raw);
-    normalise(key, raw, is_inside, KEY_EPSILON);
-#endif
-    if (!is_inside) continue;
-    store((T *)(shared + QUERY_TILE + own * STRIDE), group, narrow(query));
-#if APPENDS
-    const bool is_real = own < QUERIES && span.first + own < span.length;
-    store((T *)(shared + NEW_TILES + own * STRIDE), group, narrow(key));
-    store((T *)(shared + NEW_TILES + TILE_BYTES + own * STRIDE), group,
-          is_real ? narrow(value) : Lanes<T, 8>{});
-    if (own < QUERIES && !blockIdx.x && !place.top) {
-      const u64 at = place.in_cache(a, span.first + own);
-      store((T *)((uint4 *)KEYS + at), group, narrow(key));
-      store((T *)((uint4 *)VALUES + at), group, narrow(value));
+  __forceinline__ void put(void *row) const {
+    EACH (i, FOURS) {
+      Lanes<T, 4> lanes;
+      EACH (e, 4) lanes.lanes[e] = convert<T>(values[i][e]);
+      if (is_used) store((T *)row, first + i, lanes);
     }
+  }
+};
+
+#define READER(name) [](const Args &a, Index row, u32 at, float(&out)[4]) { name(a, row, at, out); }
+
+__forceinline__ void stage_query(const Args &a, const Place &place, u32 own, char *shared) {
+  const Index row = place.row(a, min(own, u32(QUERIES * GROUP - 1 - place.top)));
+  Channels query(a, READER(read_query), row);
+#ifdef QUERY_EPSILON
+  query.normalise(Channels(a, READER(read_raw_query), row), QUERY_EPSILON);
+#endif
+  query.put(shared + QUERY_TILE + own * STRIDE);
+}
+
+#if APPENDS
+// Every block takes the new rows. One writes them to the caches, unless a check has failed: their
+// position may then be a stand-in.
+template <bool IS_VALUE>
+__forceinline__ void stage_new_row(const Args &a, const Place &place, Span span, u32 own,
+                                   char *shared) {
+  const Index row =
+      (place.entry * QUERIES + min(own, u32(QUERIES - 1))) * KEY_HEADS + place.key_head;
+  const bool has_failed = *static_cast<volatile u32 *>(&a.status->is_set);
+  Channels head =
+      IS_VALUE ? Channels(a, READER(read_value), row) : Channels(a, READER(read_key), row);
+#ifdef KEY_EPSILON
+  if (!IS_VALUE) head.normalise(Channels(a, READER(read_raw_key), row), KEY_EPSILON);
+#endif
+  if (own >= QUERIES) return;
+  if (span.first + own < span.length)
+    head.put(shared + NEW_TILES + (IS_VALUE * TILE + own) * STRIDE);
+  if (!blockIdx.x && !place.top && !has_failed)
+    head.put((uint4 *)(IS_VALUE ? VALUES : KEYS) + place.in_cache(a, span.first + own));
+}
+#endif
+
+__forceinline__ void stage_tokens(const Args &a, const Place &place, Span span, u32 warp,
+                                  char *shared) {
+  constexpr u32 ROWS = Channels::WARP_ROWS, QUERY_TASKS = (MOST_ROWS + ROWS - 1) / ROWS;
+  const u32 new_tasks = APPENDS * (QUERIES + ROWS - 1) / ROWS,
+            own = threadIdx.x % 32 / Channels::THREADS;
+#pragma unroll 1
+  for (u32 task = warp; task < QUERY_TASKS + 2 * new_tasks; task += WARPS) {
+    if (task < QUERY_TASKS) stage_query(a, place, task * ROWS + own, shared);
+#if APPENDS
+    else if ((task - QUERY_TASKS) % 2)
+      stage_new_row<true>(a, place, span, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
+    else
+      stage_new_row<false>(a, place, span, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
 #endif
   }
 }
@@ -232,41 +242,83 @@ struct Running {
   }
 };
 
-// The warps' results lie in their rings. In a cluster each block finishes a share of the Parts.
+__forceinline__ u32 part_count(const Args &a, const Place &place) {
+  return min(TILE, u32(QUERIES * GROUP - place.top)) * ROW_PARTS;
+}
+
+// The warps' results lie in their rings.
+__forceinline__ Part block_part(const char *shared, u32 item) {
+  return merge<WARPS>([&](int warp) {
+    const float *row =
+        (const float *)(shared + RINGS + warp * RING_BYTES) + item / ROW_PARTS * RESULT_STRIDE;
+    const auto sums = load<4>(row, item % ROW_PARTS);
+    const auto ends = load<2>(row + SIZE, 0);
+    return Part{
+        {sums.lanes[0], sums.lanes[1], sums.lanes[2], sums.lanes[3]}, ends.lanes[0], ends.lanes[1]};
+  });
+}
+
+#if CLUSTER
+
+// Each block of a cluster finishes every CLUSTER-th Part, and gets those from all blocks.
+constexpr int BARRIER = RINGS + WARPS * RING_BYTES, INBOX = BARRIER + 16;
+
+__forceinline__ void prepare(const Args &a, const Place &place, char *shared) {
+  if (!threadIdx.x) {
+    const u32 own = (part_count(a, place) + CLUSTER - 1 - blockIdx.x) / CLUSTER;
+    barrier_init(shared_address(shared + BARRIER), 1);
+    barrier_expect(shared_address(shared + BARRIER), own * CLUSTER * 6 * sizeof(float));
+    publish_barriers();
+  }
+  __syncwarp();
+  cluster_meet();
+}
+
+__forceinline__ void send(const Part &part, u32 to, u32 barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0 + 16], {%6, %7}, [%1];" ::
+          "r"(to),
+      "r"(barrier), "f"(part.sums[0]), "f"(part.sums[1]), "f"(part.sums[2]), "f"(part.sums[3]),
+      "f"(part.top), "f"(part.total)
+      : "memory");
+}
+
 __forceinline__ void finish(const Args &a, const Place &place, char *shared) {
-  const u32 items = min(TILE, u32(QUERIES * GROUP - place.top)) * ROW_PARTS;
-#if CLUSTER
-  Part *inbox = (Part *)(shared + RINGS + WARPS * RING_BYTES);
-  cluster_wait();
-#endif
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < items; item += THREADS) {
-    const Part part = merge<WARPS>([&](int warp) {
-      const float *row =
-          (const float *)(shared + RINGS + warp * RING_BYTES) + item / ROW_PARTS * RESULT_STRIDE;
-      const auto ends = load<2>(row + SIZE, 0);
-      const Lanes<float, 4> own = load<4>(row, item % ROW_PARTS);
-      return Part{
-          {own.lanes[0], own.lanes[1], own.lanes[2], own.lanes[3]}, ends.lanes[0], ends.lanes[1]};
-    });
-#if CLUSTER
-    in_block(inbox, item % CLUSTER)[item - item % CLUSTER + blockIdx.x] = part;
+  for (u32 item = threadIdx.x; item < part_count(a, place); item += THREADS) {
+    const u32 owner = in_block(shared_address(shared), item % CLUSTER);
+    send(block_part(shared, item),
+         owner + INBOX + (item - item % CLUSTER + blockIdx.x) * sizeof(Part), owner + BARRIER);
+  }
+#pragma unroll 1
+  for (u32 at = (THREADS - 1 - threadIdx.x) * CLUSTER; at + blockIdx.x < part_count(a, place);
+       at += THREADS * CLUSTER) {
+    const u32 item = at + blockIdx.x;
+    const Index row = place.row(a, item / ROW_PARTS);
+    barrier_wait(shared_address(shared + BARRIER), 0);
+    const Part *parts = (const Part *)(shared + INBOX) + at;
+    write_part(a, merge<CLUSTER>([&](int i) { return parts[i]; }), row, item % ROW_PARTS);
+  }
+}
+
 #else
+
+__forceinline__ void prepare(const Args &, const Place &, char *) {}
+
+__forceinline__ void finish(const Args &a, const Place &place, char *shared) {
+#pragma unroll 1
+  for (u32 item = threadIdx.x; item < part_count(a, place); item += THREADS) {
+    const Part part = block_part(shared, item);
     const Index row = place.row(a, item / ROW_PARTS);
     if (gridDim.x == 1)
       write_part(a, part, row, item % ROW_PARTS);
     else
       ((Part *)PARTS)[(u64(row) * ROW_PARTS + item % ROW_PARTS) * gridDim.x + blockIdx.x] = part;
-#endif
   }
-#if CLUSTER
-  cluster_sync();
-  const u32 item = threadIdx.x * CLUSTER + blockIdx.x;
-  if (item < items)
-    write_part(a, merge<CLUSTER>([&](int i) { return inbox[threadIdx.x * CLUSTER + i]; }),
-               place.row(a, item / ROW_PARTS), item % ROW_PARTS);
-#endif
 }
+
+#endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) attend_few(const __grid_constant__ Args a) {
   extern __shared__ __align__(128) char shared[];
@@ -281,18 +333,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_few(const __grid_co
 #pragma unroll 1
     for (u32 stage = 0; stage < STAGES; stage++) fetch(span, stage, worker + stage * workers);
   };
-#if CLUSTER
-  cluster_arrive();
-#endif
-  if (STARTS_NEXT) start_next();
+  start_next();
 
-  // The lengths were mostly written long before, so the cache need not wait for them.
+  // The lengths were mostly written long before, so a cache that is at rest need not wait for them.
   const Span guess(a, place.entry);
-  EACH (stage, STAGES) prefetch_tile(a, place, guess, worker + stage * workers);
+  if (IS_AT_REST) fill_ring(guess);
+  for (u32 i = threadIdx.x; i < APPENDS * TILE_BYTES / 16; i += THREADS)
+    ((uint4 *)(shared + NEW_TILES + TILE_BYTES))[i] = {};
+  prepare(a, place, shared);
+  __syncthreads();
   await_inputs();
   const Span span(a, place.entry);
-  fill_ring(guess);
-  stage_tokens(a, place, span, shared);
+  if (!IS_AT_REST) fill_ring(guess);
+  stage_tokens(a, place, span, warp, shared);
   if (span.first != guess.first || span.length != guess.length) {
     await_copies<0>();
     fill_ring(span);

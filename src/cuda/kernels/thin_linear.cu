@@ -4,7 +4,8 @@
 // A block takes TILES tiles of the weight's rows, and SPLIT warps share the depth of each. The
 // input waits in shared memory, normalised, one slab of the depth at a time.
 constexpr int THREADS = 32 * WARPS, PLANES = sizeof(T) == 4 ? 3 : 1, COLUMNS = PLANES * ROWS;
-#include "thin_weights.cuh"
+#include "thin_outputs.cuh"
+#include "thin_products.cuh"
 
 constexpr int ROUNDS = (STEPS + SPLIT - 1) / SPLIT, SLAB_FIELDS = SLAB_STEPS * STEP_FIELDS;
 constexpr bool IS_ONE_SLAB = SLAB_STEPS >= STEPS;
@@ -106,52 +107,6 @@ struct Input {
   }
 };
 
-// The results that a thread finishes.
-struct Outputs {
-  static constexpr int WIDTH = TILES * TILE_OUTPUTS, COUNT = (ROWS * WIDTH + THREADS - 1) / THREADS;
-  const Args &a;
-  float biases[COUNT][1] = {}, addends[COUNT][1] = {};
-
-  template <class Visit>
-  __forceinline__ void each(Visit visit) {
-    EACH (i, COUNT) {
-      const u32 place = threadIdx.x + i * THREADS, row = place / WIDTH;
-      const Index column = first_output(blockIdx.x) + place % WIDTH;
-      if (row < M && column < first_output(blockIdx.x + 1)) visit(i, row, column, place % WIDTH);
-    }
-  }
-
-  static __forceinline__ float total(const char *rings, u32 tile, u32 row, u32 output) {
-    float sum = 0;
-    EACH (plane, PLANES)
-      EACH (part, SPLIT)
-        sum += ((const float *)(rings +
-                                (tile * SPLIT + part) *
-                                    RING_BYTES))[((PLANES - 1 - plane) * ROWS + row) * SUM_STRIDE +
-                                                 output];
-    return sum;
-  }
-
-  __forceinline__ void finish(const char *rings) {
-    each([&](int i, u32 row, Index column, u32 place) {
-      const u32 tile = place / TILE_OUTPUTS, output = place % TILE_OUTPUTS;
-      float result[1] = {total(rings, tile, row, output) + biases[i][0]};
-#if GATED
-      const float x = result[0], y = total(rings, tile, row, output + 8);
-      result[0] = GATING;
-#endif
-      result[0] += addends[i][0];
-      write(a, row, column, result);
-    });
-  }
-};
-
-__forceinline__ void await_only() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     thin_linear(const __grid_constant__ Args a) {
   extern __shared__ __align__(128) char shared[];
@@ -167,18 +122,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     commit_copies();
   };
 
-  if (NEXT_ROUND < 0) start_next();
+  if (NEXT_ITEM < 0) start_next();
   if (!CONSTANT_WEIGHTS) await_only();
   Input input{a};
   Outputs outputs{a};
   if (NORMED) input.read_gains(0, 0);
-  outputs.each([&](int i, u32, Index column, u32) { read_bias(a, column, outputs.biases[i]); });
+  outputs.read_biases();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; stage++) fetch(stage, stage);
   if (CONSTANT_WEIGHTS) await_only();
-  if (NEXT_ROUND == 0) start_next();
-  outputs.each(
-      [&](int i, u32 row, Index column, u32) { read_addend(a, row, column, outputs.addends[i]); });
+  if (NEXT_ITEM == 0) start_next();
+  outputs.read_addends();
   if (NORMED) input.measure();
   input.stage(staged, 0);
 
@@ -191,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       __syncthreads();
       input.stage(staged, round * SPLIT * STEP_FIELDS);
     }
-    if (NEXT_ROUND > 0 && round == NEXT_ROUND) start_next();
+    if (NEXT_ITEM > 0 && round == NEXT_ITEM) start_next();
     const H *inputs[COLUMN_TILES];
     EACH (c, COLUMN_TILES)
       inputs[c] = staged + min(8 * c + lane / 4, COLUMNS - 1) * INPUT_STRIDE +
@@ -214,5 +168,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         ((float *)ring)[column * SUM_STRIDE + lane / 4 + e / 2 * 8] = sums[c][e];
     }
   __syncthreads();
-  outputs.finish(shared);
+  outputs.finish([&](u32 tile, u32 row, u32 weight_row) {
+    float sum = 0;
+    EACH (plane, PLANES)
+      EACH (i, SPLIT)
+        sum += ((const float *)(shared +
+                                (tile * SPLIT + i) *
+                                    RING_BYTES))[((PLANES - 1 - plane) * ROWS + row) * SUM_STRIDE +
+                                                 weight_row];
+    return sum;
+  });
 }

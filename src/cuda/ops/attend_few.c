@@ -48,19 +48,19 @@ static void divide_keys(Kernel *k, Plan *p) {
   const Gpu *gpu = k->target->gpu;
   Sym *units = sym_mul(g, p->batch, sym_times(g, p->row_tiles, p->key_heads));
   int tile = tile_bytes(p->a.keys), fixed = (p->appends ? 3 : 1) * tile;
-  int inbox = (p->most_rows * p->size / 4 + CLUSTER) * PART_BYTES;
-  int cluster = CLUSTER;
+  int inbox = (p->most_rows * p->size / 4 + CLUSTER + 1) * PART_BYTES;
   p->splits = sym_int(g, 1);
-  if (gpu->architecture == 90 && cluster &&
+  if (gpu->architecture == 90 &&
       !guard_less(g, sym_int(g, gpu->multiprocessors / CLUSTER), units) &&
       !sees_more_than(g, &p->a, CLUSTER_KEYS)) {
-    p->cluster = cluster, p->splits = sym_int(g, cluster), fixed += inbox;
+    p->cluster = CLUSTER, p->splits = sym_int(g, CLUSTER), fixed += inbox;
   } else if (sees_more_than(g, &p->a, 2 * MOST_WARPS * TILE)) {
     p->splits = sym_max(g, p->splits, sym_div(g, sym_int(g, gpu->multiprocessors), units));
   }
   // A cluster leaves room for the kernels around it.
-  int tiles = (gpu->shared_bytes - fixed) / (2 * tile);
-  p->warps = (int)min64(MOST_WARPS, tiles);
+  int tiles = (gpu->shared_bytes - fixed) / (2 * tile),
+      beside = (gpu->shared_bytes / 2 - fixed) / (2 * tile);
+  p->warps = (int)min64(MOST_WARPS, p->cluster && beside >= MOST_WARPS / 2 ? beside : tiles);
   p->stages = p->cluster ? 1 : (int)min64(MOST_STAGES, tiles / p->warps);
   p->shared_bytes = fixed + p->warps * p->stages * 2 * tile;
 }
@@ -78,7 +78,7 @@ static void define_results(Kernel *k, const Plan *p) {
 }
 
 static void head_reader(Kernel *k, const char *name, Node *heads, Sym *size) {
-  kernel_reader(k, name, heads, SHAPE(sym_div(k->g, ir_size(k->g, heads), size), size), 8);
+  kernel_reader(k, name, heads, SHAPE(sym_div(k->g, ir_size(k->g, heads), size), size), 4);
 }
 
 // Each cache starts as a copy of its past, which is no work if they are one buffer.
@@ -94,6 +94,12 @@ static void define_append(Kernel *k, const Plan *p) {
     add_copy_step(k->s, past, caches[i]);
   }
   kernel_next_step(k);
+  // No step before this one writes a cache that the caller gave as both past and present.
+  bool are_given = p->a.keys->op == OP_ARG && p->a.values->op == OP_ARG && !k->s->is_body;
+  if (are_given)
+    kernel_input(k, "PAST_KEYS", p->a.keys), kernel_input(k, "PAST_VALUES", p->a.values);
+  kernel_define(k, "IS_AT_REST",
+                are_given ? "(KEYS == PAST_KEYS && VALUES == PAST_VALUES)" : "false");
   Sym *size = sym_int(k->g, p->size);
   head_reader(k, "read_key", p->a.new_keys, size);
   head_reader(k, "read_value", p->a.new_values, size);
@@ -113,6 +119,7 @@ static void define_attention(Kernel *k, const Plan *p) {
   } else {
     kernel_input(k, "KEYS", a->keys);
     kernel_input(k, "VALUES", a->values);
+    kernel_define(k, "IS_AT_REST", "false");
   }
   define_results(k, p);
   head_reader(k, "read_query", a->query, sym_int(g, p->size));
@@ -129,7 +136,6 @@ static void define_attention(Kernel *k, const Plan *p) {
   kernel_define(k, "CAUSAL", "%d", a->causal);
   kernel_define(k, "APPENDS", "%d", p->appends);
   kernel_define(k, "CLUSTER", "%d", p->cluster);
-  kernel_define(k, "STARTS_NEXT", "%d", 1);
   kernel_define(k, "EXACT", "%d",
                 a->keys->dtype == F32 && k->target->options->precision == PRECISION_EXACT);
 }
