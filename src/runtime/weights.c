@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "base/parallel.h"
+#include "onnx/quantization.h"
 #include "onnx/registry.h"
+#include "runtime/repacking.h"
 
 // Constants up to this size keep a copy on the host, where lowerings can read them.
 enum { HOST_COPY_BYTES = 64 << 10 };
@@ -19,6 +21,7 @@ struct Weight {
   const OnnxTensor *tensor;
   bool permuted;
   int64_t perm[MAX_RANK];
+  Repacking repacking;  // zeroed for none
   Stack *stack;
   int64_t first_row;
   size_t offset;
@@ -29,6 +32,7 @@ typedef struct {
   Arena *arena;
   Backend *backend;
   Map stacks;
+  const OnnxNode **decoders;  // by value: the DequantizeLinear that gives it
   VEC(Weight *) all;
 } Packer;
 
@@ -51,8 +55,8 @@ static Weight *add_weight(Packer *p, const OnnxValue *value, Stack **stack) {
 }
 
 // The first user with a wish decides; any other gets its layout by a transpose.
-static void follow_wish(Packer *p, const OnnxNode *node, const WeightLayout *layout) {
-  const OnnxValue *value = onnx_value(&node->inputs, layout->input);
+static void follow_wish(Packer *p, const OnnxNode *node, const OnnxValue *value,
+                        const WeightLayout *layout) {
   if (!value || !value->is_constant || p->weights->by_value[value->id]) return;
   const OnnxTensor *tensor = &value->constant;
   int64_t perm[MAX_RANK] = {0};
@@ -69,10 +73,34 @@ static void follow_wish(Packer *p, const OnnxNode *node, const WeightLayout *lay
   weight->stack->rows += stored_dim(weight, 0);
 }
 
+static const OnnxNode *decoder_of(const Packer *p, const OnnxNode *node, int input) {
+  const OnnxValue *value = onnx_value(&node->inputs, input);
+  return value ? p->decoders[value->id] : NULL;
+}
+
+// A product of two dequantized factors may take bytes as they are.
+static void follow_decoded_wish(Packer *p, const OnnxNode *product) {
+  static const WeightLayout by_output = {.permutation = store_outputs_first};
+  const OnnxNode *decoder = decoder_of(p, product, 1);
+  Repacking repacking;
+  if (!decoder || !repacking_of(decoder, product, &repacking)) return;
+  const OnnxValue *value = decoder->inputs.items[0];
+  if (!decoder_of(p, product, 0) && !p->weights->by_value[value->id]) {
+    Weight *weight = add_weight(p, value, &(Stack *){NULL});
+    weight->repacking = repacking;
+    weight->stack->data.bytes = repacking.rows * repacking.row_bytes;
+  }
+  FOR_EACH (input, decoder->inputs) follow_wish(p, product, *input, &by_output);
+}
+
 static void follow_wishes(Packer *p, const OnnxGraph *graph) {
   FOR_EACH (node, graph->nodes) {
     const OnnxOp *op = onnx_find_op(node);
-    if (op && op->weight) follow_wish(p, node, op->weight);
+    if (op && op->weight)
+      follow_wish(p, node, onnx_value(&node->inputs, op->weight->input), op->weight);
+    if (!strcmp(node->op, "MatMul") || !strcmp(node->op, "Gemm")) follow_decoded_wish(p, node);
+    if (!strcmp(node->op, "DequantizeLinear") && onnx_value(&node->outputs, 0))
+      p->decoders[node->outputs.items[0]->id] = node;
     FOR_EACH (attr, node->attrs)
       if (attr->graph) follow_wishes(p, attr->graph);
   }
@@ -131,11 +159,13 @@ static Status store_weight(void *context, int index) {
   const Packer *p = context;
   const Weight *weight = p->all.items[index];
   const Constant *data = &weight->stack->data;
-  size_t bytes = weight->tensor->bytes;
+  size_t bytes = weight->repacking.tensor ? data->bytes : weight->tensor->bytes;
   if (!bytes) return OK;
-  char *permuted = weight->permuted ? malloc(bytes) : NULL;
-  if (weight->permuted && !permuted) return out_of_memory();
-  if (permuted) write_permuted(weight, permuted);
+  bool is_moved = weight->permuted || weight->repacking.tensor;
+  char *permuted = is_moved ? calloc(bytes, 1) : NULL;
+  if (is_moved && !permuted) return out_of_memory();
+  if (weight->permuted) write_permuted(weight, permuted);
+  if (weight->repacking.tensor) repack_weight(&weight->repacking, (uint8_t *)permuted);
   const void *source = permuted ? permuted : weight->tensor->data;
   if (data->host) memcpy((char *)data->host + weight->offset, source, bytes);
   Status status = p->backend->methods->weight_write(
@@ -147,6 +177,7 @@ static Status store_weight(void *context, int index) {
 void weights_init(Weights *weights, Arena *arena, const OnnxModel *model, Backend *backend) {
   Packer p = {.weights = weights, .arena = arena, .backend = backend};
   weights->by_value = NEW(arena, Weight *, model->values.count);
+  p.decoders = NEW(arena, const OnnxNode *, model->values.count);
   follow_wishes(&p, &model->graph);
   FOR_EACH (value, model->values)
     if ((*value)->is_constant && !weights->by_value[(*value)->id])
@@ -169,6 +200,7 @@ Node *weight_node(Graph *g, const Weights *weights, const OnnxValue *value) {
   const Weight *weight = weights->by_value[value->id];
   const OnnxTensor *tensor = weight->tensor;
   Constant *data = &weight->stack->data;
+  if (weight->repacking.tensor) return repacked_node(g, &weight->repacking, data);
   Shape shape = {0};
   for (int i = 0; i < tensor->rank; i++) shape_push(g, &shape, sym_int(g, stored_dim(weight, i)));
   if (dtype_bits(tensor->dtype) < 8)

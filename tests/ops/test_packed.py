@@ -78,6 +78,22 @@ def test_a_dequantized_weight_is_packed(random, dtype, block, has_zeros, transpo
     assert "packed_linear" in harness.lowered(proto, feeds[0])
 
 
+@pytest.mark.parametrize(("dtype", "block"), [(int4, 32), (int2, 64), (U8, 0)])
+def test_a_dequantized_weight_is_held_once(random, dtype, block):
+    depth, width = 1020, 512
+    values = random.integers(0 if dtype == U8 else -2, 2, (depth, width)).astype(dtype)
+    scales = normal(random, *[-(-depth // block)] if block else [], width, scale=0.01)
+    weight = values.astype(F64) * (np.repeat(scales, block, 0)[:depth] if block else scales)
+    nodes = [node("DequantizeLinear", "w s", "d", axis=int(not block), block_size=block)]
+    nodes += [node("MatMul", "x d", "y")]
+    feeds = [{"x": normal(random, 1, depth)}]
+    proto = harness.model(nodes, feeds, "y", {"w": values, "s": scales}, opset=25, ir_version=13)
+    harness.compare(proto, feeds, expected=lambda feed: [(feed["x"] @ weight).astype(F32)])
+    fused = harness.lowered(proto, feeds[0]).split("for the back end")[0]
+    computed = {line.split()[2] for line in fused.splitlines() if " = " in line}
+    assert computed - {"arg", "const", "host", "broadcast", "reshape", "transpose"} == {"packed_linear"}
+
+
 def test_scales_that_do_not_fit(random):
     constants = {"w": np.zeros((4, 2, 16), U8), "s": normal(random, 4, 3)}
     nodes = [node("MatMulNBits", "x w s", "y", domain=MICROSOFT, K=64, N=4, block_size=32)]
