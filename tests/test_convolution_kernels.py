@@ -64,6 +64,14 @@ def test_convolution_with_bias_residual_and_activation(name, dtype):
     check(nodes, feeds, constants=weights, tolerance=1e-5 if dtype == F32 else None)
 
 
+def test_a_lone_pointwise_convolution_stays_channels_first(random):
+    feed = {"x": normal(random, 2, 16, 181, 184, dtype=F16)}
+    constants = {"w": normal(random, 24, 16, 1, 1, dtype=F16, scale=0.2), "b": normal(random, 24, dtype=F16)}
+    proto = model([node("Conv", "x w b", "c"), node("Relu", "c", "y")], [feed], constants=constants)
+    compare(proto, [feed])
+    assert "transpose" not in lowered(proto, feed).split("for the back end")[0]
+
+
 def test_precision_tf32(random):
     feeds = [{"x": random.integers(-2, 3, (1, 40, n)).astype(F32)} for n in (70, 17001)]
     constants = {"w": random.integers(-2, 3, (24, 40, 3)).astype(F32)}

@@ -5,17 +5,20 @@
 #include "passes/fuse_unit_length.h"
 #include "passes/rewrite.h"
 
-static bool has_convolution(Graph *g, const Region *region) {
+static int count_convolutions(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
-  FOR_EACH (node, order)
-    if ((*node)->op == OP_CONV || (*node)->op == OP_INTEGER_CONV ||
-        (node_region(*node) && has_convolution(g, node_region(*node))))
-      return true;
-  return false;
+  int count = 0;
+  FOR_EACH (node, order) {
+    count += (*node)->op == OP_CONV || (*node)->op == OP_INTEGER_CONV;
+    if (node_region(*node)) count += count_convolutions(g, node_region(*node));
+  }
+  return count;
 }
 
 static void arrange_convolutions(Graph *g, Region *region) {
-  if (!has_convolution(g, region)) return;
+  int count = count_convolutions(g, region);
+  if (!count) return;
+  if (count == 1) keep_channels_first(g, region);
   sink_transposes(g, region);
   align_channels(g, region);
 }

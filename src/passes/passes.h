@@ -14,6 +14,7 @@ void arrange_quantized(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);
 void fuse_attention(Graph *g, Region *region);
 void fuse_linears(Graph *g, Region *region);
+void keep_channels_first(Graph *g, Region *region);  // for a region of one convolution
 void sink_transposes(Graph *g, Region *region);
 void align_channels(Graph *g, Region *region);
 

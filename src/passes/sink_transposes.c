@@ -256,3 +256,31 @@ void sink_transposes(Graph *g, Region *region) {
   rewrite(g, region, rules, &(Map){0});
   rewrite(g, region, leftovers, NULL);
 }
+
+// conv(transpose(x), w) -> transpose(matmul(w, x)), where the convolution is pointwise, and so
+// large and shallow that turning its tensors would cost more than its arithmetic.
+static Node *pointwise_as_product(Rewriter *r, Node *conv) {
+  enum { LEAST_ELEMENTS = 1 << 20, MOST_WEIGHTS = 256 * 256 };
+  Graph *g = r->g;
+  Node *x = conv->in[0], *weight = conv->in[1];
+  int rank = ir_rank(conv);
+  if (x->op != OP_TRANSPOSE || !dtype_is_half(x->dtype) ||
+      sym_resolve(ir_size(g, x))->lowest < LEAST_ELEMENTS ||
+      sym_resolve(ir_size(g, weight))->highest > MOST_WEIGHTS ||
+      !sym_same(shape_product(g, &weight->shape, 1, rank), ir_dim(g, x, -1)) ||
+      !sym_is(shape_product(g, &weight->shape, 1, rank - 1), 1) ||
+      x != ir_move_axis(g, x->in[0], 1, -1))
+    return NULL;
+  for (int i = 0; i < rank - 2; i++)
+    if (conv->attrs.conv.stride[i] > 1 || !sym_same(conv->shape.dim[i + 1], x->shape.dim[i + 1]))
+      return NULL;
+  Shape shape = x->in[0]->shape;
+  shape.dim[1] = ir_dim(g, conv, -1);
+  Node *y = ir_matmul(g, ir_flatten(g, weight, 1, rank), ir_flatten(g, x->in[0], 2, rank));
+  return ir_move_axis(g, ir_reshape(g, y, shape), 1, -1);
+}
+
+void keep_channels_first(Graph *g, Region *region) {
+  static const Rule rules[] = {{OP_CONV, pointwise_as_product}, {0}};
+  rewrite(g, region, rules, NULL);
+}
