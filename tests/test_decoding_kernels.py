@@ -86,6 +86,17 @@ def test_a_few_rows_times_a_weight(dtype, bits, block, zeros, rows, n, k):
     check([layer, node("Add", "p bias", "y")], feeds, "y", constants, expected, dtype)
 
 
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 3e30, 0])
+def test_an_extreme_activation(value):
+    random, constants = harness.seeded("extreme"), {}
+    layer, weight = product(random, constants, "x", "y", 40, 288, F32)
+    x = normal(random, 1, 288) * bool(value)
+    x[0, 77] = value
+    (actual,) = harness.session(harness.model([layer], [{"x": x}], "y", constants)).run(None, {"x": x})
+    counts = weight[77] != 0
+    harness.assert_close(actual[:, counts], (value * weight[77:78, counts]).astype(F32))
+
+
 def rms_norm(x, gain):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * gain.astype(F64)
 

@@ -22,17 +22,19 @@ struct Digits {
   float sums[STEP_CHUNKS];    // of this lane's digits, if there are zero points
 
   // Each lane brings the eight inputs of one word.
-  __forceinline__ void set(const float (&x)[8], char *scratch) {
+  __forceinline__ void set(float (&x)[8], char *scratch) {
     const u32 lane = threadIdx.x % 32, digit = lane % 4;
     u32 top = 25 << 23, fixed[8];
     EACH (e, 8) top = max(top, __float_as_uint(fabsf(x[e])));
-    const u32 exponent = __reduce_max_sync(~0u, top) >> 23;
-    EACH (e, 8)
-      fixed[e] =
-          __float_as_uint(fmaf(x[e], __uint_as_float((274 - exponent) << 23), ROUNDER + 0x8080));
-    unit = __uint_as_float(exponent == 255  ? 0x7fffffff
-                           : digit < DIGITS ? (exponent - 24 + 8 * digit) << 23
-                                            : 0);
+    top = __reduce_max_sync(~0u, top);
+    const u32 exponent = top >> 23;
+    unit = digit < DIGITS ? __uint_as_float((exponent - 24 + 8 * digit) << 23) : 0;
+    if (exponent == 255) {  // an infinity counts as 1, of an infinite unit
+      EACH (e, 8) x[e] = fabsf(x[e]) == INFINITY ? copysignf(0x1p108f, x[e]) : 0;
+      unit = digit ? 0 : __uint_as_float(top);
+    }
+    const float scale = __uint_as_float((274 - exponent) << 23);
+    EACH (e, 8) fixed[e] = __float_as_uint(fmaf(x[e], scale, ROUNDER + 0x8080));
     Lanes<u32, 2> own[DIGITS];
     EACH (h, 2) {
       const u32 *f = fixed + h;
