@@ -44,6 +44,12 @@ static Node *define_factor(Kernel *k, const char *name, const Node *product, int
   return parts.values;
 }
 
+static Node *by_rows(Kernel *k, Node *columns) {
+  int64_t perm[MAX_RANK] = {0}, last = ir_rank(columns) - 1;
+  for (int i = 0; i <= last; i++) perm[i] = i < last - 1 ? i : 2 * last - 1 - i;
+  return kernel_transposed(k, columns, perm);
+}
+
 static void build_attention(Kernel *k) {
   Graph *g = k->g;
   const Fusion *fusion = fusion_of(k->s, k->node);
@@ -59,7 +65,7 @@ static void build_attention(Kernel *k) {
   kernel_define(k, "MOST_WARPS", "%d", MOST_WARPS);
   kernel_reader(k, "read_query", define_factor(k, "Query", fusion->scores, 0),
                 SHAPE(p.batches, p.rows, p.depth), SIZE_UNIT);
-  kernel_reader(k, "read_key", ir_move_axis(g, define_factor(k, "Key", fusion->scores, 1), -1, -2),
+  kernel_reader(k, "read_key", by_rows(k, define_factor(k, "Key", fusion->scores, 1)),
                 SHAPE(p.batches, p.columns, p.depth), SIZE_UNIT);
   kernel_reader(k, "read_value", define_factor(k, "Value", k->node, 1),
                 SHAPE(p.batches, p.columns, value_size), 4);

@@ -208,6 +208,16 @@ static void take_inside(Placer *p, Node *node) {
     if (anchor_behind(p, node->in[i]) == anchor) take_inside(p, node->in[i]);
 }
 
+// The kernel reads the bytes behind each factor, and so nothing between them may be stored.
+static bool owns_factors(const Placer *p, const Node *product) {
+  for (int side = 0; side < 2; side++) {
+    const Node *x = product->in[side];
+    if (p->pasts[x->id].uses > 1 || (x->op == OP_SUB && p->pasts[x->in[0]->id].uses > 1))
+      return false;
+  }
+  return true;
+}
+
 static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *demand) {
   if (mixed->op != OP_MATMUL || fusion_of(p->s, mixed)->is_inner) return NULL;
   Node *softmax = anchor_behind(p, mixed->in[0]);
@@ -215,7 +225,8 @@ static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *dema
   if (!scores ||
       demand->depth + p->pasts[mixed->in[0]->id].steps + p->pasts[softmax->in[0]->id].steps >
           MOST_DEPTH ||
-      !is_byte_attention(p->s->g, scores, softmax, mixed))
+      !is_byte_attention(p->s->g, scores, softmax, mixed) || !owns_factors(p, scores) ||
+      !owns_factors(p, mixed))
     return NULL;
   take_inside(p, mixed->in[0]);
   take_inside(p, softmax->in[0]);

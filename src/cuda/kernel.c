@@ -115,6 +115,15 @@ bool kernel_is_constant(Kernel *k, Node *node) {
   return dense_source(k->g, node, &offset)->op == OP_CONST;
 }
 
+Node *kernel_transposed(Kernel *k, Node *x, const int64_t *perm) {
+  if (x->op != OP_TRANSPOSE || !is_stored(k->s, x)) return ir_transpose(k->g, x, perm);
+  Node view = {OP_TRANSPOSE, x->dtype, x->shape, 1, arena_copy(k->g->arena, &x, sizeof(Node *))};
+  for (int i = 0; i < ir_rank(x); i++)
+    view.shape.dim[i] = x->shape.dim[view.attrs.transpose.perm[i] = perm[i]];
+  view.id = k->g->node_count++;
+  return arena_copy(k->g->arena, &view, sizeof view);
+}
+
 int kernel_lanes(Kernel *k, Sym *extent, int most) {
   while (most > 1 && !sym_exact_div(k->g, extent, sym_int(k->g, most))) most /= 2;
   return most;

@@ -61,6 +61,9 @@ void kernel_early_writer(Kernel *k, const char *name, Shape extents, int lanes);
 // The functions of kernels/reductions.cu, on the elements that the kernel's group reduces.
 void kernel_stages(Kernel *k, Shape extents, int lanes);
 
+// For a reader. `ir_transpose` would go back behind a transpose that is stored, where nothing is.
+Node *kernel_transposed(Kernel *k, Node *x, const int64_t *perm);
+
 // The most lanes, up to `most`, that divide `extent` in every run.
 int kernel_lanes(Kernel *k, Sym *extent, int most);
 

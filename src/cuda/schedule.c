@@ -126,7 +126,8 @@ typedef struct {
 static void add_steps(void *context) {
   Scheduler *s = ((Turn *)context)->s;
   Node *node = ((Turn *)context)->node;
-  const Placement *placement = &s->placements[node->id];
+  Placement *placement = &s->placements[node->id];
+  placement->had_turn = true;
   if (!placement->stored || node->op == OP_ARG || node->op == OP_CONST || node->op == OP_PICK)
     return;
   if (node->dtype && shape_is_empty(&node->shape)) return;

@@ -24,6 +24,7 @@ const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node);  // 
 // Where one node is computed.
 typedef struct Placement {
   bool stored;  // in memory; if not, it is part of the kernels that use it
+  bool had_turn;
   const KernelOp *kernel;
   Node *anchor;  // of a stored node: the one whose kernel writes it, or NULL for a map
   Buffer *buffer, **several;
@@ -55,8 +56,10 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order);
 
 // ---- schedule.c
 
+// By the steps so far, or by those being added. Nodes are interned, so one that a kernel builds
+// for itself may be one that a later step stores.
 static inline bool is_stored(const Scheduler *s, const Node *node) {
-  return node->id < s->placed && s->placements[node->id].stored;
+  return node->id < s->placed && s->placements[node->id].stored && s->placements[node->id].had_turn;
 }
 Sym *node_bytes(Graph *g, const Node *node);
 Buffer *scratch_buffer(Scheduler *s, Sym *bytes);

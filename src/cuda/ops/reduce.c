@@ -9,7 +9,8 @@ enum { THREADS = 256, SHORT_LENGTH = 32, LONG_LENGTH = 1024, LEAST_PER_THREAD = 
 // The input as [outputs, length], or with `across_rows`, when neighbours in memory belong to
 // neighbouring outputs, as [length, outputs]. Lanes run along the second.
 typedef struct {
-  Node *matrix;
+  Node *elements;
+  Shape matrix;
   bool across_rows;
   int lanes;
   Sym *outputs, *length;  // the one with the lanes counts groups of them
@@ -29,7 +30,8 @@ static Layout lay_out(Kernel *k, uint32_t axes) {
       perm[count++] = i;
       sides[side] = sym_mul(g, sides[side], x->shape.dim[i]);
     }
-  layout.matrix = ir_reshape(g, ir_transpose(g, x, perm), SHAPE(sides[0], sides[1]));
+  layout.elements = kernel_transposed(k, x, perm);
+  layout.matrix = SHAPE(sides[0], sides[1]);
   layout.lanes =
       ir_rank(x) ? kernel_lanes(k, x->shape.dim[innermost], dtype_size(x->dtype) < 4 ? 8 : 4) : 1;
   sides[1] = sym_div(g, sides[1], sym_int(g, layout.lanes));
@@ -94,7 +96,7 @@ static void build_alone(Kernel *k) {
   kernel_size(k, "LENGTH", length);
   kernel_define(k, "ACROSS_ROWS", "%d", layout.across_rows);
   kernel_define(k, "LANES", "%d", layout.lanes);
-  kernel_reader(k, "read", layout.matrix, layout.matrix->shape, layout.lanes);
+  kernel_reader(k, "read", layout.elements, layout.matrix, layout.lanes);
   add_variant(k, "reduce", is_long, most_parts, blocks, splits);
   add_variant(k, "reduce", sym_less(g, length, sym_int(g, SHORT_LENGTH)), 1,
               blocks_for(g, outputs, 1), NULL);
