@@ -58,6 +58,7 @@ def test_a_switch_that_is_neither_on_nor_off_leaves_the_node_to_the_cpu():
     assert declined.reason == "attribute keepdims is neither 0 nor 1"
 
 
+@needs_checkout
 def test_a_newer_version_input_or_attribute_is_declined(tmp_path):
     (tmp_path / "onnx").mkdir()
     (tmp_path / "onnx/families.def").write_text("FAMILY(sample)\n")
