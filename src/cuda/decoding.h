@@ -1,7 +1,7 @@
 // The nodes of a decoder's step as the CUDA back end runs them, each in one kernel.
 #pragma once
 
-#include "cuda/schedule.h"
+#include "cuda/scheduler.h"
 #include "ir/cached_attention.h"
 #include "ir/packed.h"
 
@@ -42,6 +42,10 @@ enum { APPEND_ATTENDED, APPEND_CACHES, APPEND_RESULTS = APPEND_CACHES + 2 };
 
 // OP_APPEND is two scatters that replace the same rows: its operands are (keys, values, indices,
 // new keys, new values), and it gives the first two.
+
+// Comes first in a kernel that updates two caches, KEYS and VALUES, which are results of its node.
+// Each starts as a copy of its past, which is no work if they are one buffer.
+void define_caches(Kernel *k, Node *const *pasts, int first_result);
 
 // Whether the kernel takes an OP_CACHED_ATTENTION.
 bool has_few_queries(const Target *target, Graph *g, Node *node);

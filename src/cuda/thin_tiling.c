@@ -37,7 +37,8 @@ static int plan_steps(const ThinShape *s, ThinTiling *t, int chunks, int most_sp
   return rounds;
 }
 
-// The next kernel's loads take over as this one's run out.
+// The next kernel's loads take over as this one's run out. A leader lets it start a little sooner,
+// before any of its own blocks has left.
 static void plan_ring(ThinTiling *t, int items, int ring_bytes) {
   t->stages = (int)min64(items, ring_bytes / t->stage_bytes);
   t->ring_bytes = t->stages * t->stage_bytes;

@@ -58,8 +58,8 @@ static void divide_keys(Kernel *k, Plan *p) {
     p->splits = sym_max(g, p->splits, sym_div(g, sym_int(g, gpu->multiprocessors), units));
   }
   // A cluster leaves room for the kernels around it.
-  int tiles = (gpu->shared_bytes - fixed) / (2 * tile),
-      beside = (gpu->shared_bytes / 2 - fixed) / (2 * tile);
+  int tiles = (gpu->shared_bytes - fixed) / (2 * tile);
+  int beside = (gpu->shared_bytes / 2 - fixed) / (2 * tile);
   p->warps = (int)min64(MOST_WARPS, p->cluster && beside >= MOST_WARPS / 2 ? beside : tiles);
   p->stages = p->cluster ? 1 : (int)min64(MOST_STAGES, tiles / p->warps);
   p->shared_bytes = fixed + p->warps * p->stages * 2 * tile;
@@ -81,19 +81,21 @@ static void head_reader(Kernel *k, const char *name, Node *heads, Sym *size) {
   kernel_reader(k, name, heads, SHAPE(sym_div(k->g, ir_size(k->g, heads), size), size), 4);
 }
 
-// Each cache starts as a copy of its past, which is no work if they are one buffer.
-static void define_append(Kernel *k, const Plan *p) {
-  static const char *const names[][3] = {{"KEYS", "QUERY_EPSILON", "read_raw_query"},
-                                         {"VALUES", "KEY_EPSILON", "read_raw_key"}};
-  Node *node = k->node;
+void define_caches(Kernel *k, Node *const *pasts, int first_result) {
   Buffer *caches[2];
-  k->s->schedule->steps.count--;
+  k->s->schedule->steps.count--;  // the copies come first
   for (int i = 0; i < 2; i++) {
-    Node *past = node->in[CACHED_KEYS + i];
-    caches[i] = result_buffer(k->s, node, APPEND_CACHES + i, node_bytes(k->g, past));
-    add_copy_step(k->s, past, caches[i]);
+    caches[i] = result_buffer(k->s, k->node, first_result + i, node_bytes(k->g, pasts[i]));
+    add_copy_step(k->s, pasts[i], caches[i]);
   }
   kernel_next_step(k);
+  for (int i = 0; i < 2; i++) kernel_buffer(k, i ? "VALUES" : "KEYS", pasts[i]->dtype, caches[i]);
+}
+
+static void define_append(Kernel *k, const Plan *p) {
+  static const char *const names[][2] = {{"QUERY_EPSILON", "read_raw_query"},
+                                         {"KEY_EPSILON", "read_raw_key"}};
+  define_caches(k, k->node->in + CACHED_KEYS, APPEND_CACHES);
   // No step before this one writes a cache that the caller gave as both past and present.
   bool are_given = p->a.keys->op == OP_ARG && p->a.values->op == OP_ARG && !k->s->is_body;
   if (are_given)
@@ -104,10 +106,9 @@ static void define_append(Kernel *k, const Plan *p) {
   head_reader(k, "read_key", p->a.new_keys, size);
   head_reader(k, "read_value", p->a.new_values, size);
   for (int i = 0; i < 2; i++) {
-    kernel_buffer(k, names[i][0], p->a.keys->dtype, caches[i]);
     if (!p->a.norms[i].raw) continue;
-    kernel_float(k, names[i][1], p->a.norms[i].epsilon);
-    head_reader(k, names[i][2], p->a.norms[i].raw, size);
+    kernel_float(k, names[i][0], p->a.norms[i].epsilon);
+    head_reader(k, names[i][1], p->a.norms[i].raw, size);
   }
 }
 
