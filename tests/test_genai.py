@@ -137,6 +137,13 @@ def test_a_huge_context_is_not_allocated_at_once(tiny, tmp_path):
     assert _genai._cache_settings(tiny) == {}
 
 
+@pytest.mark.parametrize(("limit", "shares"), [("max\n", True), ("1000000\n", True), ("60000\n", False)])
+def test_a_shared_cache_must_fit_the_container(tiny, tmp_path, monkeypatch, limit, shares):
+    monkeypatch.setattr(_genai, "CONTAINER_LIMIT", tmp_path / "memory.max")
+    _genai.CONTAINER_LIMIT.write_text(limit)
+    assert (_genai._cache_settings(tiny) == {}) == shares
+
+
 def test_a_session_beside_genai(tiny, random):
     feeds = [{"x": normal(random, 3)}]
     before = harness.check([node("Neg", "x", "y")], feeds)

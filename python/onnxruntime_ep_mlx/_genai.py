@@ -16,6 +16,7 @@ CONFIG = "genai_config.json"
 PAGED_TOKENS = 8192
 CACHE_SIZES = ("num_hidden_layers", "num_key_value_heads", "head_size")
 MOST_BYTES_OF_KEY_AND_VALUE = 8
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def genai() -> Any:
@@ -57,13 +58,20 @@ def _read_config(folder: Path) -> Any:
         raise ValueError(f"{folder / CONFIG} is not JSON: {error}") from error
 
 
+def _usable_memory() -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(installed, int(CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):  # no container, or "max"
+        return installed
+
+
 def _shared_cache_fits(config: Any) -> bool:
     """genai fills a shared cache with zeros up to `max_length`, which is often the model's whole context."""
     model = config.get("model", {})
     tokens = config.get("search", {}).get("max_length") or model.get("context_length", 0)
     sizes = (model.get("decoder", {}).get(name, 0) for name in CACHE_SIZES)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return bool(tokens * math.prod(sizes) * MOST_BYTES_OF_KEY_AND_VALUE <= memory // 2)
+    return bool(tokens * math.prod(sizes) * MOST_BYTES_OF_KEY_AND_VALUE <= _usable_memory() // 2)
 
 
 def _cache_settings(folder: Path) -> dict[str, Any]:
