@@ -20,10 +20,14 @@ static int64_t usable_bytes(void) {
   return limit > 0 ? min64(limit, bytes) : bytes;
 }
 
+// The part of `counters.device_bytes` that is not on a separate GPU.
+static _Atomic(int64_t) host_bytes;
+
 size_t host_room(const Options *options) {
   static _Atomic(int64_t) installed;
   if (!installed) installed = usable_bytes();
-  return (size_t)max64(min64(options->memory_limit_bytes, installed) - counters.device_bytes, 0);
+  return (size_t)max64(
+      min64(options->memory_limit_bytes - counters.device_bytes, installed - host_bytes), 0);
 }
 
 Status host_allocate(int device, const Options *options, size_t bytes, void **out_data) {
@@ -31,6 +35,7 @@ Status host_allocate(int device, const Options *options, size_t bytes, void **ou
   if (bytes > room)
     return fail(STATUS_NO_MEMORY, "%zu bytes are needed, and there is room for %zu", bytes, room);
   TRY(annotate(shared_allocate(device, options, bytes, out_data), "%zu bytes are needed", bytes));
+  host_bytes += (int64_t)bytes;
   counters.device_bytes += (int64_t)bytes;
   counters_note_peak();
   return OK;
@@ -38,6 +43,7 @@ Status host_allocate(int device, const Options *options, size_t bytes, void **ou
 
 void host_free(int device, void *data, size_t bytes) {
   shared_free(device, data);
+  host_bytes -= (int64_t)bytes;
   counters.device_bytes -= (int64_t)bytes;
 }
 
