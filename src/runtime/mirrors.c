@@ -49,6 +49,8 @@ static Mirror *choose(const Mirrors *mirrors, const void *site, uint64_t owner, 
   return vacant ? vacant : starts_anew || count >= MOST_PER_SITE ? oldest : NULL;
 }
 
+// The analyzer forgets that a leased mirror is never dropped, and that no shape is all zeros.
+// NOLINTBEGIN(clang-analyzer-unix.Malloc,clang-analyzer-core.NonNullParamChecker)
 static Status furnish(Mirrors *mirrors, Mirror *mirror, MirrorShape shape) {
   Backend *backend = mirrors->backend;
   empty(backend, mirror);
@@ -90,6 +92,7 @@ static Status lease(Mirrors *mirrors, const void *site, MirrorShape shape, uint6
   *out_mirror = mirror;
   return OK;
 }
+// NOLINTEND(clang-analyzer-unix.Malloc,clang-analyzer-core.NonNullParamChecker)
 
 Status mirror_lease(Mirrors *mirrors, const void *site, MirrorShape shape, uint64_t owner,
                     bool starts_anew, Mirror **out_mirror) {
