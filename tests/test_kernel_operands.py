@@ -32,6 +32,13 @@ CASES = {
 }
 
 
+def function(folder, kernel, name):
+    """The generated source of one function, from the stand-in's kernel cache."""
+    entries = (entry.read_bytes() for entry in (folder / "cache/kernels").iterdir())
+    source = next(entry for entry in entries if f'"{kernel}.cu"'.encode() in entry)
+    return re.search(rb"void %s\(.*?\n}" % name.encode(), source, re.DOTALL)[0]
+
+
 def build(name):
     random = seeded(name)
     x, square, weight = (
@@ -52,11 +59,22 @@ def test_a_reduction_beside_a_stored_twin_of_its_operands(name):
 def test_a_reduction_reads_only_what_earlier_steps_have_stored(name, tmp_path):
     code = "from harness import session; from test_kernel_operands import build\n"
     StandIn(tmp_path).run(code + f"proto, feed = build({name!r}); session(proto).run(None, feed)")
-    entries = (entry.read_bytes() for entry in (tmp_path / "cache/kernels").iterdir())
-    source = next(entry for entry in entries if b'"reduce.cu"' in entry)
-    identity, elements = re.findall(rb"void read(?:_identity)?\(.*?\n}", source, re.DOTALL)
+    identity, elements = (function(tmp_path, "reduce", each) for each in ("read_identity", "read"))
     assert b"const float *" not in identity
     assert (b" / " in elements) == name.startswith("transpose"), "it follows the axes of its own operand"
+
+
+def test_a_norm_does_not_load_its_absent_scale_from_a_step_that_may_still_run(tmp_path):
+    StandIn(tmp_path).run("""
+from harness import *
+nodes = [node("Expand", "one width", "ones"), node("Mul", "x x", "squares")]
+nodes += [node("ReduceMean", "squares last", "mean"), node("Add", "mean one", "sum")]
+nodes += [node("Sqrt", "sum", "root"), node("Div", "x root", "y")]
+feed = {"x": np.ones((2, 128), F32)}
+constants = {"one": F32(1), "width": ints(128), "last": ints(-1)}
+session(model(nodes, [feed], "ones y", constants)).run(None, feed)
+""")
+    assert b"const float *" not in function(tmp_path, "norm_rows", "read_scale")
 
 
 def attention_beside_its_values():

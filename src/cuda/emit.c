@@ -172,8 +172,15 @@ static const char *emit_map(Emitter *e, const Node *node, Sym *index) {
   }
 }
 
+// One number throughout is never loaded. A kernel that builds it in place of an absent weight reads
+// it before `await_inputs`, when a step that stores the same node may still be running.
+static bool is_filled(const Node *node) {
+  if (node->op == OP_BROADCAST) node = node->in[0];
+  return node->op == OP_HOST && shape_count_now(&node->shape) == 1;
+}
+
 bool is_computed(const Kernel *k, const Node *node) {
-  return !is_stored(k->s, node) || (node == k->root && k->computes_root);
+  return !is_stored(k->s, node) || is_filled(node) || (node == k->root && k->computes_root);
 }
 
 static const char *compute(Emitter *e, Node *node, Sym *index) {
