@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ._library import as_text, library_path
-from ._session import EP_NAME
+from ._session import EP_NAME, variable
 from ._status import status
 
 CONFIG = "genai_config.json"
@@ -96,8 +96,8 @@ def genai_model(folder: str | os.PathLike[str], **options: Any) -> Any:
     config.clear_providers()
     if found.policy != "off":
         config.append_provider(EP_NAME)
-        # Only the model writes to genai's key and value caches.
-        mirror = {} if os.environ.get("ONNXRUNTIME_EP_MLX_KV_CACHE", "").strip() else {"kv_cache": "mirror"}
-        for name, value in (mirror | as_text(options)).items():
+        # Only the model writes to genai's caches. The first device's id would hide the variable.
+        defaults = {"kv_cache": variable("kv_cache") or "mirror", "device_id": variable("device_id") or None}
+        for name, value in (as_text(defaults) | as_text(options)).items():
             config.set_provider_option(EP_NAME, name, value)
     return og.Model(config)

@@ -45,6 +45,11 @@ def runtime() -> Any:
     return onnxruntime
 
 
+def variable(option: str) -> str:
+    """The option as the environment has it; empty if it is unset."""
+    return os.environ.get(f"ONNXRUNTIME_EP_MLX_{option.upper()}", "").strip()
+
+
 def _devices(name: str) -> list[Any]:
     return [device for device in runtime().get_ep_devices() if device.ep_name == name]
 
@@ -89,12 +94,26 @@ def register_execution_provider_library(
     return library_path()
 
 
+def _given_device_id(so: ort.SessionOptions) -> str:
+    try:
+        entry = so.get_session_config_entry("ep.mlx.device_id")
+    except RuntimeError:  # there is none
+        entry = ""
+    return entry.strip() or variable("device_id")
+
+
 def append_to_session_options(
     so: ort.SessionOptions, name: str = EP_NAME, provider_options: Mapping[str, object] | None = None
 ) -> ort.SessionOptions:
     """Registers the library, adds the provider to `so`, and returns `so`."""
     _register(name or EP_NAME, provider_options or {})
-    so.add_provider_for_devices(_devices(name or EP_NAME)[:1], as_text(provider_options or {}))
+    devices, settings = _devices(name or EP_NAME), as_text(provider_options or {})
+    # ONNX Runtime keeps tensors on the device that it is given, and takes that one's id for an option.
+    number = settings.pop("device_id", "").strip() or _given_device_id(so) or "0"
+    chosen = [device for device in devices if device.ep_options["device_id"] == number]
+    if not chosen:
+        settings["device_id"] = number
+    so.add_provider_for_devices(chosen or devices[:1], settings)
     return so
 
 
@@ -124,7 +143,8 @@ def providers(device: str | None = None, **options: object) -> list[str | tuple[
         return [CPU]
     if found.policy == "gpu" and not found.gpu_active:
         raise RuntimeError(f"no GPU can be used: {found.warning}")
-    settings = as_text({"device": device, **options})
+    number = variable("device_id") if found.gpu_active else ""  # ONNX Runtime picks the device by it
+    settings = as_text({"device": device, "device_id": number or None}) | as_text(options)
     _register(EP_NAME, settings)
     peers = working_gpu_providers(runtime()) if found.policy == "auto" and not found.gpu_active else []
     return [(EP_NAME, settings) if settings else EP_NAME, *peers, CPU]
