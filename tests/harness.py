@@ -42,6 +42,10 @@ def node(op, inputs, outputs, **attributes):
     return helper.make_node(op, *names, **attributes)
 
 
+def ms(op, inputs, outputs="y", **attributes):
+    return node(op, inputs, outputs, domain=MICROSOFT, **attributes)
+
+
 def tensor(name, dtype, shape=None):
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 

@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 from harness import F16, F32, F64, I32, MICROSOFT, node, normal
 from ml_dtypes import bfloat16
+from ops.test_packed import pack
 from stand_in import StandIn
 from test_binding import ON_DEVICE, run_bound
 
@@ -24,11 +25,6 @@ def check(nodes, feeds, outputs, constants, expected, dtype):
 
 
 # ---- Products
-
-
-def pack(fields, bits):
-    fields = np.pad(fields, [(0, 0), (0, -fields.shape[1] % (8 // bits))]).reshape(len(fields), -1, 8 // bits)
-    return (fields << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
 
 
 def product(random, constants, x, y, n, k, dtype, bits=4, block=32, zeros=None):

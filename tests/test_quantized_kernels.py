@@ -5,13 +5,10 @@ import re
 import numpy as np
 import pytest
 from harness import F32, I32, ON_GPU, check, compare, ints, lowered, model, node, normal, reference, session
+from ops.test_quantization import draw
 from stand_in import StandIn
 
 U8, I8 = np.uint8, np.int8
-
-
-def draw(random, dtype, *shape):
-    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
 def around_ties(scale):

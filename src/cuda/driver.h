@@ -66,6 +66,8 @@ bool cuda_driver_suggests_gpu(void);  // it is installed, and has not said that 
 size_t cuda_cached_bytes(void);
 void cuda_clear_cache(void);
 
+// Of freed memory, if something other than a session is the first to open the GPU.
+enum { DEFAULT_POOL_BYTES = 256 << 20 };
 MUST_USE Status gpu_open(Gpu *gpu, size_t pool_bytes);
 // Driver calls stand between these two, which leave the caller's own context as it was.
 MUST_USE Status gpu_enter(const Gpu *gpu);

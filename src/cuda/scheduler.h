@@ -81,7 +81,6 @@ void put_on_track(Scheduler *s, int first, Buffer *const *outputs, int output_co
 void settle_tracks(Scheduler *s);
 // Whether `a` is nowhere ahead of `b`.
 bool progress_within(const Progress *a, const Progress *b);
-void progress_join(Progress *a, const Progress *b);
 
 // ---- stages.c
 

@@ -2,13 +2,10 @@
 
 #include "cuda/pinned.h"
 
-// Of freed memory, if no session has opened the GPU yet.
-enum { KEPT_BYTES = 256 << 20 };
-
 // Opening takes a lock and a system call, and a run may come here ten times.
 static Status open_once(Gpu *gpu) {
   static _Thread_local const Gpu *opened;
-  if (opened != gpu) TRY(gpu_open(gpu, KEPT_BYTES));
+  if (opened != gpu) TRY(gpu_open(gpu, DEFAULT_POOL_BYTES));
   opened = gpu;
   return OK;
 }

@@ -16,7 +16,7 @@ bool progress_within(const Progress *a, const Progress *b) {
   return true;
 }
 
-void progress_join(Progress *a, const Progress *b) {
+static void progress_join(Progress *a, const Progress *b) {
   for (int track = 0; track < MOST_TRACKS; track++)
     a->steps[track] = (int)max64(a->steps[track], b->steps[track]);
 }

@@ -58,6 +58,7 @@ Status group_join(Engine engine, bool strict, Group **out_group) {
 
 Status group_split(Group *group, int color, int key, Group **out_group) {
   *out_group = NULL;
+  if (!group) return fail(STATUS_INVALID, "the group is NULL");
   if (color < 0) return fail(STATUS_INVALID, "the color is %d, but must be 0 or more", color);
   if (!group->members.handle) {
     *out_group = &alone;

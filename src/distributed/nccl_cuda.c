@@ -15,7 +15,7 @@
 
 #define WHEEL_LIBRARY "../nvidia/nccl/lib/libnccl.so.2"
 
-enum { THREADS = 256, LEAVING_SECONDS = 5, KEPT_BYTES = 256 << 20 };
+enum { THREADS = 256, LEAVING_SECONDS = 5 };
 
 // As in nccl.h.
 enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_BYTE = 1 };
@@ -190,7 +190,7 @@ static Status ask_join(const Launch *launch, Membership *out_group) {
   int count;
   TRY(cuda_gpus(&gpus, &count));
   room.gpu = &gpus[launch->rank % count];
-  TRY(gpu_open(room.gpu, KEPT_BYTES));
+  TRY(gpu_open(room.gpu, DEFAULT_POOL_BYTES));
   TRY(gpu_enter(room.gpu));
   Status status = make_room();
   gpu_leave();

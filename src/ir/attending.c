@@ -44,8 +44,7 @@ Node *keys_below(Graph *g, Sym *keys, Node *lengths) {
   return ir_binary(g, OP_LT, ir_iota(g, I64, keys), by_batch(g, lengths));
 }
 
-// [batch, length, heads, size] as [batch, groups, heads / groups, length, size], widened.
-static Node *by_group(Graph *g, Node *x, Sym *groups) {
+Node *heads_by_group(Graph *g, Node *x, Sym *groups) {
   Sym *const *dim = x->shape.dim;
   Shape shape = SHAPE(dim[0], groups, sym_div(g, dim[2], groups), dim[1], dim[3]);
   return ir_reshape(g, swap_heads(g, ir_widen(g, x)), shape);
@@ -71,8 +70,8 @@ static Node *score_weights(Graph *g, const Attending *a, Node *scores) {
 static Node *spell_out(Graph *g, const Attending *a, const Attention *plain, const Shape *shape) {
   Sym *const *dim = shape->dim;
   Sym *groups = ir_dim(g, a->key, 2);
-  Node *grouped = ir_matmul(g, by_group(g, a->query, groups),
-                            ir_move_axis(g, by_group(g, a->key, groups), -1, -2));
+  Node *grouped = ir_matmul(g, heads_by_group(g, a->query, groups),
+                            ir_move_axis(g, heads_by_group(g, a->key, groups), -1, -2));
   Node *x = ir_reshape(g, grouped, SHAPE(dim[0], dim[2], dim[1], ir_dim(g, a->key, 1)));
   Node *stages[SCORE_STAGES];
   stages[SCORES_SCALED] = x = ir_with(g, OP_MUL, x, plain->scale);
@@ -84,7 +83,7 @@ static Node *spell_out(Graph *g, const Attending *a, const Attention *plain, con
   stages[SCORES_WEIGHTS] = x = score_weights(g, a, x);
   for (int i = 0; a->out_scores && i < SCORE_STAGES; i++)
     a->out_scores[i] = ir_cast(g, stages[i], a->query->dtype);
-  x = ir_matmul(g, ir_reshape(g, x, grouped->shape), by_group(g, a->value, groups));
+  x = ir_matmul(g, ir_reshape(g, x, grouped->shape), heads_by_group(g, a->value, groups));
   return swap_heads(g, ir_reshape(g, x, SHAPE(dim[0], dim[2], dim[1], dim[3])));
 }
 

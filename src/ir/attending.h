@@ -8,6 +8,8 @@
 Node *require_rank(Graph *g, Node *x, int rank, const char *name);
 // Between our layout and that of caches, [batch, heads, length, size].
 Node *swap_heads(Graph *g, Node *x);
+// From our layout to [batch, groups, heads / groups, length, size], widened.
+Node *heads_by_group(Graph *g, Node *x, Sym *groups);
 
 // In the order in which they are computed, which is also how ONNX's Attention numbers them.
 typedef enum {

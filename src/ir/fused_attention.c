@@ -1,7 +1,7 @@
 // Attention.
 #include <math.h>
 
-#include "ir/fused.h"
+#include "ir/attending.h"
 
 static bool attention_fits(Graph *g, const Attention *a) {
   Node *q = a->query, *k = a->key, *v = a->value;
@@ -47,18 +47,11 @@ Attention attention_of_node(const Node *node) {
                      node->count > 4 ? node->in[4] : NULL};
 }
 
-// [batch, length, heads, size] as [batch, groups, heads / groups, length, size], in float32.
-static Node *by_group(Graph *g, Node *x, Sym *groups) {
-  Sym *const *dim = x->shape.dim;
-  Shape shape = SHAPE(dim[0], groups, sym_div(g, dim[2], groups), dim[1], dim[3]);
-  return ir_reshape(g, ir_move_axis(g, ir_widen(g, x), 2, 1), shape);
-}
-
 Node *decompose_attention(Graph *g, Node *node) {
   Sym *const *dim = node->shape.dim;
   Sym *groups = ir_dim(g, node->in[1], 2), *keys = ir_dim(g, node->in[1], 1);
-  Node *grouped = ir_matmul(g, by_group(g, node->in[0], groups),
-                            ir_move_axis(g, by_group(g, node->in[1], groups), -1, -2));
+  Node *grouped = ir_matmul(g, heads_by_group(g, node->in[0], groups),
+                            ir_move_axis(g, heads_by_group(g, node->in[1], groups), -1, -2));
   Node *scores = ir_reshape(g, grouped, SHAPE(dim[0], dim[2], dim[1], keys));
   scores = ir_with(g, OP_MUL, scores, node->attrs.attention.scale);
   if (node->count > 4) scores = ir_select(g, node->in[4], scores, ir_float(g, scores->dtype, 0));
@@ -77,7 +70,7 @@ Node *decompose_attention(Graph *g, Node *node) {
     weights = ir_select(g, masked, ir_float(g, weights->dtype, 0), weights);
   }
   Node *mixed =
-      ir_matmul(g, ir_reshape(g, weights, grouped->shape), by_group(g, node->in[2], groups));
+      ir_matmul(g, ir_reshape(g, weights, grouped->shape), heads_by_group(g, node->in[2], groups));
   mixed = ir_reshape(g, mixed, SHAPE(dim[0], dim[2], dim[1], dim[3]));
   return ir_cast(g, ir_move_axis(g, mixed, 1, 2), node->dtype);
 }

@@ -1,5 +1,6 @@
 // Matrix products.
 #include "ir/fused.h"
+#include "ir/quantized.h"
 
 // A sum of outer products, so that memory stays that of the result. It serves any type.
 static void add_outer_product(Graph *g, void *context, Node *index, Node **values) {
@@ -56,9 +57,8 @@ static Node *in_runs(Graph *g, Node *x, Sym *run) {
   return ir_move_axis(g, ir_reshape(g, x, SHAPE(ir_dim(g, x, 0), runs, run)), 1, 0);
 }
 
-// A sum of 256 products of bytes is below 2^24, and so exact in float32.
 Node *decompose_integer_linear(Graph *g, Node *node) {
-  Sym *run = sym_min(g, ir_dim(g, node->in[1], 1), sym_int(g, 256));
+  Sym *run = sym_min(g, ir_dim(g, node->in[1], 1), sym_int(g, EXACT_FLOAT_RUN));
   Node *sums = ir_matmul(g, in_runs(g, node->in[0], run),
                          ir_move_axis(g, in_runs(g, node->in[1], run), 1, 2));
   return ir_reshape(g, ir_reduce(g, OP_ADD, ir_cast(g, sums, I32), axis_bit(0)), node->shape);

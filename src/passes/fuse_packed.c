@@ -1,8 +1,7 @@
 // A product with a dequantized weight takes that weight packed. It is mostly stored so already.
 // If not, the repacking depends on constants alone, and is hoisted.
-#include "passes/fuse_packed.h"
-
 #include "ir/packed.h"
+#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 // `x` without an OP_UNPACK, which is never hoisted.

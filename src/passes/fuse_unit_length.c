@@ -1,10 +1,9 @@
 // LinearAttention does not normalize, so exporters put an LpNormalization before its queries and
 // keys, and the scale after that.
-#include "passes/fuse_unit_length.h"
-
 #include <float.h>
 
 #include "ir/gated_delta.h"
+#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 static Node *without_casts_and_reshapes(Node *x) {

@@ -1,8 +1,6 @@
 // The order of the fusions, and the way back out of them.
 #include "passes/passes.h"
 
-#include "passes/fuse_packed.h"
-#include "passes/fuse_unit_length.h"
 #include "passes/rewrite.h"
 
 static int count_convolutions(Graph *g, const Region *region) {

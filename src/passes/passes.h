@@ -7,8 +7,11 @@
 typedef bool Keeps(const void *context, Graph *g, Node *node);
 
 // Finds the fused nodes in what exporters spell out.
-void fuse_scans(Graph *g, Region *region);
 void pass_fuse(Graph *g, Region *region, Keeps *keeps, const void *context);
+// Its parts.
+void fuse_scans(Graph *g, Region *region);
+void fuse_packed(Graph *g, Region *region);
+void fuse_unit_lengths(Graph *g, Region *region);
 void fuse_quantized(Graph *g, Region *region, Keeps *keeps, const void *context);
 void arrange_quantized(Graph *g, Region *region);
 void fuse_norms(Graph *g, Region *region);

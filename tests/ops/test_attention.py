@@ -3,14 +3,10 @@
 import harness
 import numpy as np
 import pytest
-from harness import F16, F32, I32, MICROSOFT, check, node, normal
+from harness import F16, F32, I32, check, ms, node, normal
 
 HEADS, SIZE = 2, 8
 WIDTH = HEADS * SIZE
-
-
-def ms(op, inputs, outputs="y", **attributes):
-    return node(op, inputs, outputs, domain=MICROSOFT, **attributes)
 
 
 def check_against(nodes, feeds, outputs, oracle, translate, constants=None):

@@ -3,7 +3,7 @@
 import harness
 import numpy as np
 import pytest
-from harness import F16, F32, I32, I64, MICROSOFT, check, node, normal
+from harness import F16, F32, I32, I64, MICROSOFT, check, ms, node, normal
 from ml_dtypes import int4, uint4
 
 U8, I8 = np.uint8, np.int8
@@ -15,10 +15,6 @@ def draw(random, dtype, *shape):
 
 def scales(random, *shape, size=0.05):
     return np.asarray(random.uniform(0.5, 1.5, shape) * size, F32)
-
-
-def ms(op, inputs, outputs="y", **attributes):
-    return node(op, inputs, outputs, domain=MICROSOFT, **attributes)
 
 
 def check_within_a_step(nodes, feeds, constants):

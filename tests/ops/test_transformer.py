@@ -5,11 +5,7 @@ import math
 import harness
 import numpy as np
 import pytest
-from harness import F16, F32, I32, MICROSOFT, check, node, normal
-
-
-def ms(op, inputs, outputs="y", **attributes):
-    return node(op, inputs, outputs, domain=MICROSOFT, **attributes)
+from harness import F16, F32, I32, check, ms, normal
 
 
 @pytest.mark.parametrize("dtype", [F32, F16])
