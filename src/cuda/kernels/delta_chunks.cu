@@ -49,11 +49,10 @@ struct Meeting {
   __forceinline__ void signal() const { signal_threads(name, threads); }
 };
 
-__forceinline__ Meeting state_handed() { return {1, 2 * GROUP}; }
-__forceinline__ Meeting updates_handed() { return {2, 2 * GROUP}; }
-__forceinline__ Meeting taken() { return {3, 2 * GROUP}; }
-__forceinline__ Meeting filled(int stage) { return {4 + stage, GROUP + 32}; }
-__forceinline__ Meeting finished(int stage) { return {4 + STAGES + stage, 2 * GROUP + 32}; }
+// Twice in each chunk. It also says that what was handed over the time before has been read.
+__forceinline__ Meeting handed() { return {1, 2 * GROUP}; }
+__forceinline__ Meeting filled(int stage) { return {2 + stage, GROUP + 32}; }
+__forceinline__ Meeting finished(int stage) { return {2 + STAGES + stage, 2 * GROUP + 32}; }
 
 // Where a chunk is among the stages.
 struct Turn {
@@ -237,10 +236,9 @@ __forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &han
 #endif
   state.multiply(gate);
   EACH (panel, PANELS) settle(state.sums[panel]);
-  taken().wait();
   EACH (panel, PANELS) handover.put(panel, past[panel]);
   handover.units[member()] = power_of_two(-state.shift);
-  state_handed().signal();
+  handed().wait();
 #if HAS_BETA
   await_products<0>(updates);
   EACH (i, 32) wanted[i] -= of_recalled[i] * updates[i];
@@ -261,7 +259,7 @@ __forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &han
   commit_products();
   pack_rows(rows, updates);
   handover.put(PANELS, rows);
-  updates_handed().signal();
+  handed().wait();
   await_products<0>(state.sums[0]);
   settle(state.sums[PANELS - 1]);
 }
@@ -281,7 +279,6 @@ __forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
   state.each(at, [&](float &x, Index element, bool is_real) {
     if (is_real) NEW_STATE[element] = x;
   });
-  taken().wait();
 }
 
 // ---- Answerers
@@ -317,12 +314,11 @@ __forceinline__ void answer_chunk(Stage &stage, const Handover &handover) {
   await_products<0>(outputs);
   EACH (i, 32) outputs[i] *= so_far[i];
   settle(outputs);
-  updates_handed().wait();
+  handed().wait();
   handover.get(PANELS, updates);
   begin_products<1>(&updates);
   start_product(outputs, updates, stage.terms.mixer, true);
   commit_products();
-  taken().signal();
   await_products<0>(outputs);
   EACH (i, 32) outputs[i] *= of_output[i] * unit;
   put_outputs(stage, outputs);
@@ -330,10 +326,9 @@ __forceinline__ void answer_chunk(Stage &stage, const Handover &handover) {
 
 __forceinline__ void answer(const Place &at, Shared &shared) {
   Turn turn;
-  taken().signal();
 #pragma unroll 1
   for (Index left = at.chunks; left; left--, turn = turn.next()) {
-    state_handed().wait();
+    handed().wait();
     answer_chunk(turn.await_copies(shared), shared.handover);
     finished(turn.stage).signal();
   }
