@@ -70,7 +70,8 @@ class HybridGraph(DecoderGraph):
         return self.apply("Transpose", x, perm=[0, 2, 1])
 
     def recur(self, i: int, q: str, k: str, v: str, a: str, b: str) -> str:
-        past, present = self.state(f"{i}.recurrent", T.FLOAT, 1, VALUE_HEADS, SIZE, SIZE)
+        dtype = T.FLOAT if self.operator == "GatedDeltaNet" else T.FLOAT16
+        past, present = self.state(f"{i}.recurrent", dtype, 1, VALUE_HEADS, SIZE, SIZE)
         outputs, rates = [f"{i}.recalled", present], self.random.uniform(0.01, 1, VALUE_HEADS)
         shift = self.array(self.random.normal(-2, 1, VALUE_HEADS), np.float32)
         q, k = (self.reshape(x, KEY_HEADS, SIZE) for x in (q, k))
@@ -157,9 +158,9 @@ def workload(path: Path, step: str, tokens: int, totals: list[int]) -> Workload:
                 tuple(d.dim_value for d in kind.shape.dim),
                 helper.tensor_dtype_to_np_dtype(kind.elem_type),
             )
-            if shape not in drawn:
-                drawn[shape] = random.normal(size=shape).astype(dtype)
-            given[name] = drawn[shape]
+            if (shape, dtype) not in drawn:
+                drawn[shape, dtype] = random.normal(size=shape).astype(dtype)
+            given[name] = drawn[shape, dtype]
         return [
             {
                 "input_ids": random.integers(0, SIZES.vocabulary, (1, tokens)),

@@ -5,7 +5,8 @@ enum { MOST_OVERSHOOT = 256 };  // how far a kernel may count past the last toke
 void kernel_sequences(Kernel *k, const Sequences *s) {
   Graph *g = k->g;
   Sym *first = s->first ? sym_opaque(g, s->first) : sym_int(g, 0);
-  kernel_note_size(k, sym_plus(g, sym_add(g, first, sym_mul(g, s->batch, s->length)), MOST_OVERSHOOT));
+  kernel_note_size(k,
+                   sym_plus(g, sym_add(g, first, sym_mul(g, s->batch, s->length)), MOST_OVERSHOOT));
   kernel_size(k, "FIRST_TOKEN", first);
   if (s->bounds) {
     kernel_input(k, "BOUNDS", s->bounds);

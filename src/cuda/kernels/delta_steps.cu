@@ -107,7 +107,8 @@ struct State {
     EACH (i, 4 * QUADS)
       EACH (j, 4) {
         const int key = first_key(i / 4) + i % 4;
-        if ((VALUE_MAJOR ? i : j) % STATE_LANES || (KEY_SIZE % (4 * TEAM) && key >= KEY_SIZE) || (VALUE_SIZE % WIDTH && left + j >= VALUE_SIZE))
+        if ((VALUE_MAJOR ? i : j) % STATE_LANES || (KEY_SIZE % (4 * TEAM) && key >= KEY_SIZE) ||
+            (VALUE_SIZE % WIDTH && left + j >= VALUE_SIZE))
           continue;
         visit(at.element(key, left + j),
               [&](int e) -> float & { return VALUE_MAJOR ? held[i + e][j] : held[i][j + e]; });

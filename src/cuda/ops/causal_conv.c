@@ -39,8 +39,8 @@ static void build_causal_conv(Kernel *k) {
                 SHAPE(ir_dim(g, c.state, 0), shape_product(g, &c.state->shape, 1, 3)), lanes);
   kernel_result(k, "OUTPUT", CAUSAL_OUTPUT, c.x->dtype, c.x->shape);
   kernel_result(k, "NEW_STATE", CAUSAL_STATE, c.x->dtype, c.state->shape);
-  Sym *blocks = sym_mul(g, sequence_slots(g, &sequences, RUN),
-                        sym_ceil_div(g, groups, sym_int(g, THREADS)));
+  Sym *blocks =
+      sym_mul(g, sequence_slots(g, &sequences, RUN), sym_ceil_div(g, groups, sym_int(g, THREADS)));
   kernel_variant(k, (Variant){.name = "causal_conv", .grid = {blocks}, .threads = THREADS});
 }
 

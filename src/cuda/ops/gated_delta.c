@@ -34,7 +34,8 @@ static Delta delta_of(Graph *g, const Node *node) {
                  guard_value(g, ir_dim(g, d.value, 3)),
                  .by_channel = !guard_is(g, ir_dim(g, d.decay, 3), 1),
                  .tokens = shape_product(g, &d.value->shape, 0, 2),
-                 .states = ir_dim(g, d.state, 0), .sequences = {ir_dim(g, d.value, 0), ir_dim(g, d.value, 1), d.bounds}};
+                 .states = ir_dim(g, d.state, 0),
+                 .sequences = {ir_dim(g, d.value, 0), ir_dim(g, d.value, 1), d.bounds}};
   delta.queries = ceil_div(delta.query_heads, delta.heads);
   return delta;
 }
@@ -98,7 +99,8 @@ static void add_steps(Kernel *k, const Delta *delta, bool only_captures) {
   kernel_define(k, "VALUE_LANES", "%d", value_lanes);
   kernel_define(k, "BY_CHANNEL", "%d", delta->by_channel);
   kernel_define(k, "CAPTURED", "%d", (int)delta->d.captured);
-  kernel_define(k, "IS_SINGLE", "%d", !delta->d.bounds && guard_is(k->g, delta->sequences.length, 1));
+  kernel_define(k, "IS_SINGLE", "%d",
+                !delta->d.bounds && guard_is(k->g, delta->sequences.length, 1));
   kernel_define(k, "ONLY_CAPTURES", "%d", only_captures);
   define_readers(k, delta, key_lanes);
   define_reader(k, delta, "read_value", delta->d.value, value_lanes);
@@ -135,7 +137,8 @@ static void add_terms(Kernel *k, const Delta *delta, const Between *between) {
 
 static void add_carrying(Kernel *k, const Delta *delta, const Between *between) {
   const GatedDelta *d = &delta->d;
-  int stage_bytes = (int)align_up(between->vectors_bytes + SQUARE_BYTES + between->terms_bytes, 1024);
+  int stage_bytes =
+      (int)align_up(between->vectors_bytes + SQUARE_BYTES + between->terms_bytes, 1024);
   int handover_bytes = between->vectors_bytes / 2 + SQUARE_BYTES + GROUP * (int)sizeof(float);
   int stages =
       (int)min64(MOST_STAGES, (k->target->gpu->shared_bytes - handover_bytes) / stage_bytes);
@@ -156,10 +159,11 @@ static void add_carrying(Kernel *k, const Delta *delta, const Between *between) 
 // multiprocessors find the terms of the next part meanwhile.
 static int count_parts(Kernel *k, const Delta *delta) {
   const Gpu *gpu = k->target->gpu;
-  bool pays = gpu->architecture >= 90 && !delta->d.bounds &&
-              2 * delta->heads * ceil_div(delta->value_size, CHUNK_VALUES) <= gpu->multiprocessors &&
-              !guard_less(k->g, delta->sequences.length, sym_int(k->g, LEAST_PARTED_LENGTH)) &&
-              guard_is(k->g, delta->states, 1);
+  bool pays =
+      gpu->architecture >= 90 && !delta->d.bounds &&
+      2 * delta->heads * ceil_div(delta->value_size, CHUNK_VALUES) <= gpu->multiprocessors &&
+      !guard_less(k->g, delta->sequences.length, sym_int(k->g, LEAST_PARTED_LENGTH)) &&
+      guard_is(k->g, delta->states, 1);
   return pays ? PARTS : 1;
 }
 
@@ -168,7 +172,8 @@ static void add_chunks(Kernel *k, Delta delta) {
   Sym *slots = sequence_slots(g, &delta.sequences, CHUNK), *rest = delta.sequences.length;
   Between between = {2 * (int)ceil_div(delta.key_size, 64) * SQUARE_BYTES,
                      (delta.d.beta ? 2 : 1) * SQUARE_BYTES + COLUMNS_BYTES};
-  between.vectors = scratch_buffer(k->s, sym_times(g, slots, delta.key_heads * between.vectors_bytes));
+  between.vectors =
+      scratch_buffer(k->s, sym_times(g, slots, delta.key_heads * between.vectors_bytes));
   between.terms = scratch_buffer(k->s, sym_times(g, slots, delta.heads * between.terms_bytes));
   int parts = count_parts(k, &delta);
   Sym *each = sym_times(g, sym_div(g, slots, sym_int(g, parts)), CHUNK);
