@@ -36,6 +36,8 @@ def choose_in_each_way():
     assert gpu_of(mlx_ep.InferenceSession(MODEL, with_entry("0"))) == 0
     assert gpu_of(mlx_ep.InferenceSession(MODEL, with_entry("1"), device_id=0)) == 0
     assert gpu_of(ort.InferenceSession(MODEL, providers=mlx_ep.providers())) == 1
+    with pytest.raises(Exception, match=r"device_id is 1, but .* tensors on GPU 0"):
+        ort.InferenceSession(MODEL, providers=[mlx_ep.EP_NAME], enable_fallback=0)
     os.environ[VARIABLE] = "5"
     with pytest.raises(Exception, match="device_id is 5, which is none of the 2"):
         mlx_ep.InferenceSession(MODEL)

@@ -18,7 +18,8 @@ typedef struct {
   OrtEpFactory base;
   char *name;
   bool device_tensors;
-  OrtHardwareDevice *invented[MAX_GPUS];  // for the GPUs that ONNX Runtime does not list
+  OrtHardwareDevice *invented[MAX_GPUS];       // for the GPUs that ONNX Runtime does not list
+  const OrtHardwareDevice *offered[MAX_GPUS];  // by device id
 } Factory;
 
 static const char *get_name(const OrtEpFactory *factory) {
@@ -67,6 +68,7 @@ static Status offer(const Offer *o, const OrtHardwareDevice *hardware, Gpu *gpu)
       ort_ep->CreateEpDevice(&o->factory->base, hardware, NULL, options, &o->devices[*o->count]));
   ort->ReleaseKeyValuePairs(options);
   TRY(status);
+  o->factory->offered[gpu ? gpu->index % MAX_GPUS : 0] = hardware;
   OrtEpDevice *device = o->devices[(*o->count)++];
   return memory ? from_ort(ort_ep->EpDevice_AddAllocatorInfo(device, memory)) : OK;
 }
@@ -118,9 +120,12 @@ static OrtStatus *create_ep(OrtEpFactory *factory, const OrtHardwareDevice *cons
                             const OrtKeyValuePairs *const *metadata, size_t count,
                             const OrtSessionOptions *session, const OrtLogger *logger,
                             OrtEp **out_ep) {
-  (void)hardware, (void)metadata, (void)count;
-  return to_ort(provider_create(get_name(factory), ((Factory *)factory)->device_tensors, session,
-                                logger, out_ep));
+  (void)metadata;
+  const Factory *own = (Factory *)factory;
+  int tensor_device = own->device_tensors ? 0 : NO_DEVICE_TENSORS;
+  for (int i = 0; own->device_tensors && count && i < MAX_GPUS; i++)
+    if (own->offered[i] == *hardware) tensor_device = i;
+  return to_ort(provider_create(get_name(factory), tensor_device, session, logger, out_ep));
 }
 
 static void release_ep(OrtEpFactory *factory, OrtEp *ep) {

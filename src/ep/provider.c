@@ -125,7 +125,8 @@ static OrtStatus *create_profiler(OrtEp *ep, OrtEpProfilerImpl **out_profiler) {
 }
 
 // ONNX Runtime asks where tensors live when the library is registered.
-static Status match_registration(const Provider *provider, bool device_tensors) {
+static Status match_registration(const Provider *provider, int tensor_device) {
+  bool device_tensors = tensor_device != NO_DEVICE_TENSORS;
   if (provider->options.device_tensors_is_given &&
       provider->options.device_tensors != device_tensors)
     return fail(STATUS_INVALID,
@@ -136,6 +137,11 @@ static Status match_registration(const Provider *provider, bool device_tensors) 
     return fail(STATUS_INVALID,
                 "device tensors were registered for another device: set "
                 "ONNXRUNTIME_EP_MLX_DEVICE before registering the library");
+  if (device_tensors && provider->gpu && provider->gpu->index % MAX_GPUS != tensor_device)
+    return fail(STATUS_INVALID,
+                "device_id is %d, but ONNX Runtime would keep the tensors on GPU %d: append the "
+                "provider for the device of that id",
+                provider->gpu->index, tensor_device);
   return OK;
 }
 
@@ -150,7 +156,7 @@ static Status configure(Provider *provider, const OrtSessionOptions *session) {
   return status;
 }
 
-Status provider_create(const char *name, bool device_tensors, const OrtSessionOptions *session,
+Status provider_create(const char *name, int tensor_device, const OrtSessionOptions *session,
                        const OrtLogger *logger, OrtEp **out_ep) {
   Provider *provider = malloc(sizeof *provider);
   if (!provider) return out_of_memory();
@@ -166,7 +172,7 @@ Status provider_create(const char *name, bool device_tensors, const OrtSessionOp
                          .timeline = TIMELINE_INITIALIZER,
                          .logger = logger_from_ort(logger)};
   Status status = provider->name ? configure(provider, session) : out_of_memory();
-  if (!status) status = match_registration(provider, device_tensors);
+  if (!status) status = match_registration(provider, tensor_device);
   if (status) provider_destroy(&provider->base);
   *out_ep = status ? NULL : &provider->base;
   return status;
