@@ -119,6 +119,9 @@ static const Tiles hopper_half_tiles = {
 // A warpgroup that multiplies floats idles while it splits them, so each block has two.
 static const Tiles hopper_float_tiles = {.large = {128, 64, 8, 1, 2},
                                          .small = {64, 64, 4, 2, 1, 8, 2}};
+// In place of two large ones it splits each input once, which pays where the depth outweighs an
+// epilogue that no other block hides.
+static const Tile wide_exact_tile = {128, 128, 8, 1, 1};
 static const Tiles other_tiles = {.large = {128, 64, 4, 1, 2}, .small = {64, 32, 4, 2, 2}};
 
 enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8 };
@@ -214,6 +217,12 @@ static void add_tile(Kernel *k, const Geometry *c, Tile tile, Sym *condition) {
   kernel_variant(k, variant);
 }
 
+static bool takes_wide_tile(const Kernel *k, const Geometry *c) {
+  enum { LEAST_SLABS = 16 };
+  return is_hopper(k) && product_is_exact(k->target, k->node) &&
+         c->outputs % wide_exact_tile.columns == 0 && slab_count(k, c) >= LEAST_SLABS;
+}
+
 static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
   Graph *g = k->g;
   int multiprocessors = k->target->gpu->multiprocessors;
@@ -221,6 +230,7 @@ static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
   Sym *count = tile_count(g, c, large);
   Variant variant = variant_of(k, c, large), single = alone(k, variant);
   variant.most_shared_bytes = single.shared_bytes;
+  if (takes_wide_tile(k, c)) variant = variant_of(k, c, wide_exact_tile);
   variant.condition = sym_less(g, sym_int(g, multiprocessors), count);
   kernel_variant(k, variant);
   if (!tiles->medium.rows) {
