@@ -5,6 +5,7 @@
 // In each round a warp takes SPAN steps of WARP_TILES of the block's tiles, with their inputs in
 // its registers. A norm's factor applies to the sums, so no warp waits for another until the end.
 constexpr int THREADS = 32 * WARPS;
+#include "prefetch.cuh"
 #include "thin_outputs.cuh"
 
 constexpr int GROUPS = WARPS / SPLIT, WARP_TILES = (TILES + GROUPS - 1) / GROUPS;
@@ -67,6 +68,7 @@ struct Item {
   u32 words[STEP_CHUNKS / 2][4];
   Run runs[STEP_CHUNKS];
 
+  Item() = default;
   __forceinline__ Item(const char *stage, Index top, int step) {
     EACH (pair, STEP_CHUNKS / 2) load_chunks(words[pair], stage, pair);
     EACH (chunk, STEP_CHUNKS) runs[chunk] = Run(stage, top, step, chunk * CHUNK_FIELDS);
@@ -144,22 +146,86 @@ __forceinline__ float total(const float *parts) {
   return sums[0] + sums[1] + (sums[2] + sums[3]);
 }
 
+__forceinline__ void prefetch_step(const Args &a, Index top, u32 step) {
+  const u32 row = threadIdx.x % 32 / 2, at = step * STEP_BYTES + threadIdx.x % 2 * STEP_BYTES / 2;
+  if (top + row % TILE_OUTPUTS >= N || at >= ROW_BYTES) return;
+  prefetch((row < TILE_OUTPUTS ? WEIGHT : OTHER_WEIGHT) +
+           u64(top + row % TILE_OUTPUTS) * ROW_BYTES + at);
+  if (threadIdx.x % 2)
+    prefetch((const char *)(row < TILE_OUTPUTS ? SCALES : OTHER_SCALES) +
+             Scales::start(top, row, step));
+}
+
+constexpr int WARP_BYTES = RING_BYTES + DIGITS * DIGIT_BYTES, PARTS = SPLIT | 1;
+
+// A warp's items, in the order of round, turn and step, on their way through its ring.
+struct Stream {
+  const Args &a;
+  const u32 part, group;
+  char *const ring;
+  const Index begin = first_output(blockIdx.x), end = first_output(blockIdx.x + 1);
+  u32 stage = 0;
+  Item only;
+
+  __forceinline__ u32 step(u32 round) const { return (round * SPLIT + part) * SPAN; }
+  __forceinline__ u32 tile(u32 turn) const { return turn * GROUPS + group; }
+  __forceinline__ Index top(u32 turn) const { return begin + tile(turn) * TILE_OUTPUTS; }
+
+  template <class Visit>
+  __forceinline__ void locate(u32 item, Visit visit) const {
+    const u32 own = step(item / SPAN / WARP_TILES) + item % SPAN, turn = item / SPAN % WARP_TILES;
+    if (own < STEPS && top(turn) < end) visit(top(turn), own);
+  }
+
+  __forceinline__ void fetch(u32 item, u32 to) const {
+    locate(item, [&](Index top, u32 step) {
+      fetch_step(a, shared_address(ring) + to * STAGE_BYTES, top, step);
+    });
+    commit_copies();
+  }
+
+  // Uses the time until the input is there. Device memory gets more work as the ring fills.
+  __forceinline__ void work_ahead() {
+    if (STAGES < ITEMS) await_copies<STAGES / 2>();
+#pragma unroll 1
+    for (u32 item = STAGES; item < STAGES + 2 && item < ITEMS; item++)
+      locate(item, [&](Index top, u32 step) { prefetch_step(a, top, step); });
+    if (ITEMS == 1) only = read(0, 0, 0);
+  }
+
+  __forceinline__ Item read(u32 round, u32 turn, u32 i) {
+    const u32 item = (round * WARP_TILES + turn) * SPAN + i;
+    if (NEXT_ITEM > 0 && i == NEXT_ITEM % SPAN && item == NEXT_ITEM) start_next();
+    await_copies<STAGES == ITEMS ? 0 : STAGES - 1>();
+    __syncwarp();
+    const Item weights(ring + stage * STAGE_BYTES, top(turn), step(round) + i);
+    if (STAGES < ITEMS) __syncwarp(), fetch(item + STAGES, stage);
+    stage = stage + 1 < STAGES ? stage + 1 : 0;
+    return weights;
+  }
+
+  // Adds a round's products to `sums`, which has PARTS places for each row of the block's tiles.
+  __forceinline__ void multiply(u32 round, const Digits *digits, float *sums) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll 1
+    for (u32 turn = 0; turn < WARP_TILES; turn++) {
+      float totals[2] = {};
+      EACH (i, SPAN)
+        (ITEMS == 1 ? only : read(round, turn, i)).add_to(totals, digits[i], step(round) + i);
+      const float sum = quad_sum(totals);
+      float *own = sums + (tile(turn) * 16 + lane % 2 * 8 + lane / 4) * PARTS + part;
+      if (top(turn) < end && lane % 4 < 2) *own = round ? *own + sum : sum;
+    }
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     thin_row(const __grid_constant__ Args a) {
   extern __shared__ __align__(128) char shared[];
-  constexpr int WARP_BYTES = RING_BYTES + DIGITS * DIGIT_BYTES, PARTS = SPLIT | 1;
-  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const u32 part = warp % SPLIT, group = warp / SPLIT;
-  const Index begin = first_output(blockIdx.x), end = first_output(blockIdx.x + 1);
-  char *ring = shared + warp * WARP_BYTES;
+  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   float *squares = (float *)(shared + WARPS * WARP_BYTES), *sums = squares + PARTS;
-  const auto fetch = [&](u32 item, u32 stage) {
-    const u32 step = (item / SPAN / WARP_TILES * SPLIT + part) * SPAN + item % SPAN;
-    const Index top = begin + (item / SPAN % WARP_TILES * GROUPS + group) * TILE_OUTPUTS;
-    if (step < STEPS && top < end)
-      fetch_step(a, shared_address(ring) + stage * STAGE_BYTES, top, step);
-    commit_copies();
-  };
+  Stream stream{a, warp % SPLIT, warp / SPLIT, shared + warp * WARP_BYTES};
+  Outputs outputs{a};
   Words inputs, gains;
   const auto read_gains = [&](u32 step) {
     if (NORMED) gains.fill(step, [&](u32 at, float(&out)[LANES]) { read_gain(a, at, out); });
@@ -171,20 +237,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (NEXT_ITEM < 0) start_next();
   if (!CONSTANT_WEIGHTS) await_only();
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; stage++) fetch(stage, stage);
-  Outputs outputs{a};
-  read_gains(part * SPAN);
+  for (int stage = 0; stage < STAGES; stage++) stream.fetch(stage, stage);
+  read_gains(stream.step(0));
   outputs.read_biases();
+  stream.work_ahead();
   if (CONSTANT_WEIGHTS) await_only();
   if (NEXT_ITEM == 0) start_next();
   outputs.read_addends();
-  read_inputs(part * SPAN);
+  read_inputs(stream.step(0));
 
   float square_sum = 0;
 #pragma unroll 1
-  for (u32 round = 0, stage = 0; round < ROUNDS; round++) {
-    const u32 step = (round * SPLIT + part) * SPAN;
-    if (step >= STEPS) break;
+  for (u32 round = 0; round < ROUNDS && stream.step(round) < STEPS; round++) {
+    const u32 step = stream.step(round);
     if (Words::HELD_ROUNDS < ROUNDS && round && round % Words::HELD_ROUNDS == 0)
       read_inputs(step), read_gains(step);
     Digits digits[SPAN];
@@ -193,29 +258,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       inputs.take(x, step + i);
       if (NORMED) gains.take(gain, step + i);
       EACH (e, NORMED * 8) square_sum += x[e] * x[e], x[e] *= gain[e];
-      digits[i].set(x, ring + RING_BYTES);
+      digits[i].set(x, stream.ring + RING_BYTES);
     }
     const float all_squares = NORMED ? warp_combine<32>(square_sum, Sum()) : 0;
-    if (NORMED && !group && !lane) squares[part] = all_squares;
-#pragma unroll 1
-    for (u32 turn = 0; turn < WARP_TILES; turn++) {
-      const u32 tile = turn * GROUPS + group;
-      const Index top = begin + tile * TILE_OUTPUTS;
-      float totals[2] = {};
-      EACH (i, SPAN) {
-        const u32 item = (round * WARP_TILES + turn) * SPAN + i;
-        if (NEXT_ITEM > 0 && i == NEXT_ITEM % SPAN && item == NEXT_ITEM) start_next();
-        await_copies<STAGES == ITEMS ? 0 : STAGES - 1>();
-        __syncwarp();
-        const Item weights(ring + stage * STAGE_BYTES, top, step + i);
-        if (STAGES < ITEMS) __syncwarp(), fetch(item + STAGES, stage);
-        weights.add_to(totals, digits[i], step + i);
-        stage = stage + 1 < STAGES ? stage + 1 : 0;
-      }
-      const float sum = quad_sum(totals);
-      float *own = sums + (tile * 16 + lane % 2 * 8 + lane / 4) * PARTS + part;
-      if (top < end && lane % 4 < 2) *own = round ? *own + sum : sum;
-    }
+    if (NORMED && !stream.group && threadIdx.x % 32 == 0) squares[stream.part] = all_squares;
+    stream.multiply(round, digits, sums);
   }
   if (NEXT_ITEM > 0) start_next();
   __syncthreads();
