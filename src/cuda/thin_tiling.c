@@ -59,9 +59,11 @@ static bool tile_one_row(const Gpu *gpu, const ThinShape *s, bool follows_leader
   t->is_leader = t->tiles > 1 && !follows_leader;
   int half = (gpu->shared_bytes - RESERVED_BYTES) / 2;
   int room = half + (t->is_leader ? RESERVED_BYTES : -RESERVED_BYTES);
+  if (gpu->architecture < 90) room = gpu->shared_bytes;  // no kernel starts early
   int fixed = t->warps * DIGIT_BYTES + (t->tiles * THIN_TILE_ROWS + 1) * (t->split | 1) * 4;
   plan_ring(t, rounds * turns * t->span, (room - fixed) / t->warps);
-  t->shared_bytes = t->is_leader || is_streamed(s) ? room : fixed + t->warps * t->ring_bytes;
+  bool reserves = gpu->architecture >= 90 && (t->is_leader || is_streamed(s));
+  t->shared_bytes = reserves ? room : fixed + t->warps * t->ring_bytes;
   return t->stages > 0;
 }
 
