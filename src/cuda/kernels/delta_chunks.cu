@@ -365,4 +365,5 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
     set_registers<144>();
     if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);
   }
+  __syncthreads();  // no warp ends while a barrier still counts its arrival
 }
