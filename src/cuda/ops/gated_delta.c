@@ -4,8 +4,7 @@
 //
 // Floors on an H100, with 16 key heads and 32 heads of size 128. One token: a launch, a trip to L2
 // and 4 MB of state, or 2 us. 8,192 tokens: 201 MB of inputs and outputs, or 67 us. The terms add
-// 340 MB to that, and a state's chunks follow each other at 1,024 tensor-core cycles each, or 75
-// us.
+// 280 MB to that, and a state's 128 chunks follow each other at 1,024 tensor-core cycles: 75 us.
 #include "ir/gated_delta.h"
 
 #include "cuda/sequences.h"
