@@ -58,8 +58,8 @@ struct DeviceFrame {
   uint64_t *scratch;  // for one run: the addresses of its tensors, and its key
   int scratch_words;
   Recording recordings[MOST_RECORDINGS];
-  uint64_t sightings[MOST_SIGHTINGS];  // hashes of keys that have run once
-  uint64_t clock;
+  uint64_t sightings[MOST_SIGHTINGS];  // hashes of the last keys that have run once
+  uint64_t clock, sighted;
   StepTimes times;
   // For slices of a batch, whose copies take streams of their own. They are made at first need.
   CUstream up_stream, down_stream;

@@ -55,10 +55,17 @@ static Recording *find(DeviceFrame *frame, const uint64_t *key, int key_words, u
   return oldest;
 }
 
+// Says whether the key has been seen lately.
+static bool note_sighting(DeviceFrame *frame, uint64_t hash) {
+  for (int i = 0; i < MOST_SIGHTINGS; i++)
+    if (frame->sightings[i] == hash) return true;
+  frame->sightings[frame->sighted++ % MOST_SIGHTINGS] = hash;
+  return false;
+}
+
 Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int key_words,
                     Status (*enqueue)(Launch *launch, void *context), void *context) {
-  uint64_t hash = hash_bytes(0, key, key_words * sizeof *key),
-           *sighting = &frame->sightings[hash % MOST_SIGHTINGS];
+  uint64_t hash = hash_bytes(0, key, key_words * sizeof *key);
   bool found = false;
   Recording *recording = find(frame, key, key_words, hash, &found);
   frame->clock++;
@@ -67,9 +74,7 @@ Status frame_launch(DeviceFrame *frame, Launch *launch, const uint64_t *key, int
     // be recorded again and again, at several times the cost of launching it.
     bool has_room =
         !recording->graph || frame->clock - recording->last_used > (uint64_t)16 * MOST_RECORDINGS;
-    bool repeats = *sighting == hash;
-    *sighting = hash;
-    if (!repeats || !has_room) return enqueue(launch, context);
+    if (!note_sighting(frame, hash) || !has_room) return enqueue(launch, context);
     drop(recording);
     *recording =
         (Recording){.key = calloc(key_words, sizeof *key), .key_words = key_words, .hash = hash};
