@@ -23,7 +23,7 @@ def box(x: float, y: float, width: float, colour: str) -> str:
 def main(source: Path, target: Path) -> None:
     rows = json.loads(source.read_text())
     parts = [
-        text(10, 20, "Milliseconds for one run on an H100, host copies included. Each row has its own scale.")
+        text(10, 20, "Milliseconds for one run on an H100, copies included. Each row has its own scale.")
     ]
     for i, (_, label, colour) in enumerate(BARS):
         parts += [box(LEFT + 170 * i, 31, BAR, colour), text(LEFT + 170 * i + 16, 40, label)]
