@@ -32,7 +32,7 @@ static Status launch_or_replay(Run *run, Launch *launch) {
   const Executable *executable = run->executable;
   const Options *options = launch->target->options;
   if (run->times_steps) launch->times = &run->frame->times;
-  if (run->times_steps ||
+  if (!options->enable_compile || run->times_steps ||
       sym_eval(executable->schedule->launches, launch->bindings) > MOST_RECORDED_LAUNCHES)
     return enqueue(launch, run);
   if (*options->gpu_capture && run->frame->backend->evaluations++ == options->gpu_capture_eval)
