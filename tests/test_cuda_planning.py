@@ -43,3 +43,17 @@ feed = {"x": np.ones((4, 4))}
 print(lowered(model([node("Exp", "x", "y")], [feed]), feed, enable_compile=False))
 """
     assert re.findall(r"^step (\w+)", driver.run(code), re.MULTILINE) == ["map"]
+
+
+def test_without_enable_compile_our_kernels_are_not_replayed(driver):
+    code = """
+from harness import *
+feed = {"x": np.ones((4, 4))}
+for enable_compile in (True, False):
+    ours = session(model([node("Exp", "x", "y")], [feed]), enable_compile=enable_compile)
+    counted = Counting()
+    for _ in range(4):
+        ours.run(None, feed)
+    print(counted.replays)
+"""
+    assert driver.run(code).split() == ["3", "0"]
