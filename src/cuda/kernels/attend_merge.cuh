@@ -1,16 +1,8 @@
 // Attention over parts of the keys, put together. A Part is four neighbouring results of one query.
 #pragma once
+#include "powers.cuh"
 
-constexpr float LOG2_E = 1.442695041f;
 constexpr int ROW_PARTS = SIZE / 4;
-
-__forceinline__ float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// What scores are counted from, if `top` is the largest.
-__forceinline__ float base_of(float top) { return top == -INFINITY ? 0 : top; }
 
 struct alignas(16) Part {
   float sums[4];     // of values times weights

@@ -6,10 +6,10 @@
 #pragma once
 #include "await.cuh"
 #include "mma.cuh"
+#include "powers.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int PIECE = 16 / sizeof(T);  // elements that move in one access
-constexpr float LOG2E = 1.44269504f;
 
 // ---- Operands. The kernels count the PACK heads that share a key head as further queries of it.
 
@@ -159,8 +159,8 @@ struct Place {
 // ---- Masks. With one, scores are scaled as it is applied; without, only in their exponents.
 
 // A mask that is the same for all queries takes scores straight to powers of two.
-#define MASK_UNIT (MASK_BY_KEY ? LOG2E : 1)
-#define EXPONENT_UNIT (MASKED ? LOG2E / MASK_UNIT : SCALE * LOG2E)
+#define MASK_UNIT (MASK_BY_KEY ? LOG2_E : 1)
+#define EXPONENT_UNIT (MASKED ? LOG2_E / MASK_UNIT : SCALE * LOG2_E)
 
 // The mask for one group of keys, in MASK_UNIT. Numbers that absorb any score only keep their
 // order, as they might overflow.
@@ -169,7 +169,8 @@ __forceinline__ void read_added(const Args &a, Index batch, Index head, Index qu
   float mask[MASK_LANES];
   read_mask(a, MASK_AT(batch, head, query, group), mask);
   EACH (c, MASK_LANES)
-    out[c] = MASK_BY_KEY ? fmaf(fminf(fmaxf(mask[c], -1e30f), 1e30f), LOG2E - 1, mask[c]) : mask[c];
+    out[c] =
+        MASK_BY_KEY ? fmaf(fminf(fmaxf(mask[c], -1e30f), 1e30f), LOG2_E - 1, mask[c]) : mask[c];
 }
 
 __forceinline__ float masked(const Args &a, float score, bool is_kept, float added) {
@@ -248,16 +249,8 @@ struct LargestOrNan {
   }
 };
 
-__forceinline__ float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// While all that was seen is masked, weights are 0 and not NaN.
-__forceinline__ float finite_base(float base) { return base == -INFINITY ? 0 : base; }
-
 __forceinline__ float weight(const Args &a, float score, float base) {
-  return power_of_two((score - finite_base(base)) * EXPONENT_UNIT);
+  return power_of_two((score - base_of(base)) * EXPONENT_UNIT);
 }
 
 // Weights are relative to a base: the largest score so far, or in half precision one that is up to
@@ -293,7 +286,7 @@ struct Sums {
       base[half] = moved;
       // Only the range of float16 keeps the rounding of this product harmless.
       constexpr bool IS_FUSED = !MASKED && same_type<T, f16>;
-      const float shift = -finite_base(base[half]) * EXPONENT_UNIT;
+      const float shift = -base_of(base[half]) * EXPONENT_UNIT;
       EACH (j, BLOCKS)
         EACH (c, 2) {
           float &score = scores[j][2 * half + c];
@@ -422,7 +415,7 @@ __forceinline__ void write_results(const Args &a, const Place<ROWS> &at, int par
     }
     const auto [batch, query, head] = locate_query(a, at.batch, at.top + row, at.head);
 #if defined(SINKS)
-    total += power_of_two(widen(SINKS[head]) * LOG2E - finite_base(base) * EXPONENT_UNIT);
+    total += power_of_two(widen(SINKS[head]) * LOG2_E - base_of(base) * EXPONENT_UNIT);
 #endif
     const bool is_zero = ZERO_NAN_ROWS ? !(total > 0) : ZERO_MASKED_ROWS && total == 0;
     const float inverse = __fdividef(1, total);
