@@ -31,6 +31,7 @@ void frame_destroy(Frame *frame) {
   if (frame->device.frame) frame->device.methods->frame_destroy(frame->device.frame);
   while (frame->spare.count) free(frame->spare.items[--frame->spare.count]);
   bindings_deinit(&frame->bindings);
+  extents_deinit(&frame->arguments);
   free(frame->slots);
   free(frame->fresh);
   free(frame->filled);
@@ -93,12 +94,8 @@ static bool needs_detour(const Frame *frame, const Plan *plan, const PlanResult 
       (!memory.on_device && frame->device.methods->stages_host_memory))
     return false;
   if (result->window) return plan->overwritten[result->index] < 0;
-  for (int i = 0; i < plan->arg_tensors.count; i++) {
-    Memory arg = frame->memories[i];
-    if (overlap(memory, arg) && (memory.data != arg.data || plan->overwritten[result->index] != i))
-      return true;
-  }
-  return !is_aligned(memory);
+  return !is_aligned(memory) ||
+         extents_overlap(&frame->arguments, memory, plan->overwritten[result->index]);
 }
 
 static Status write_host_result(Frame *frame, const Node *node, Memory memory) {
@@ -117,6 +114,8 @@ static Status write_host_result(Frame *frame, const Node *node, Memory memory) {
 static Status run_executable(Frame *frame, const Plan *plan, Memory *results,
                              int64_t *out_device_time) {
   const Device *device = &frame->device;
+  TRY(extents_set(&frame->arguments, frame->memories, plan->arg_tensors.count,
+                  !device->methods->stages_host_memory));
   for (int i = 0; i < plan->results.count; i++) {
     const PlanResult *result = &plan->results.items[i];
     Memory memory = frame->results[i]->memory;

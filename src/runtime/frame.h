@@ -1,6 +1,7 @@
 // What one run at a time needs. A run leases a frame from its program's bounded pool.
 #pragma once
 
+#include "runtime/extents.h"
 #include "runtime/mirrors.h"
 #include "runtime/plan.h"
 #include "runtime/program.h"
@@ -20,6 +21,7 @@ typedef struct Frame {
   Memory *memories;
   Tensor **results;
   int capacity;
+  Extents arguments;
   struct Frame *next;  // in the pool
 } Frame;
 
