@@ -7,21 +7,38 @@
 // The share of `cache_limit_bytes` that one program's plans may take, and the least they get.
 enum { PLAN_SHARE = 4, LEAST_PLAN_BYTES = 16 << 20 };
 
-typedef struct PlanList PlanList;
+typedef struct Entry {
+  Plan *plan;
+  TAILQ_ENTRY(Entry) by_use;
+} Entry;
+
+typedef struct PlanList {
+  Entry *entries[MAX_PLANS_PER_INSTRUCTION];  // in the order of their making
+  int count;
+} PlanList;
 
 Status plan_cache_init(PlanCache *cache) {
   cache->lock = cache->compiling = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  TAILQ_INIT(&cache->by_use);
   cache->lists = (PlanList **)calloc(cache->context.code.instructions.count, sizeof(PlanList *));
   return cache->lists ? OK : out_of_memory();
 }
 
 void plan_cache_deinit(PlanCache *cache) {
   for (int i = 0; cache->lists && i < cache->context.code.instructions.count; i++) {
-    for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++)
-      plan_destroy(&cache->context, cache->lists[i]->plans[j]);
+    for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++) {
+      plan_destroy(&cache->context, cache->lists[i]->entries[j]->plan);
+      free(cache->lists[i]->entries[j]);
+    }
     free(cache->lists[i]);
   }
   free((void *)cache->lists);
+}
+
+static void note_use(PlanCache *cache, Entry *entry) {
+  entry->plan->references++;
+  entry->plan->last_used = ++cache->clock;
+  TAILQ_INSERT_TAIL(&cache->by_use, entry, by_use);
 }
 
 // The oldest plan that fits wins, so that the same input keeps meeting the same plan.
@@ -32,30 +49,29 @@ static Status find(PlanCache *cache, Point point, const Slot *slots, Bindings *b
   pthread_mutex_lock(&cache->lock);
   const PlanList *list = cache->lists[point.instruction];
   for (int i = 0; list && i < list->count && !*out_plan && !status; i++) {
-    Plan *plan = list->plans[i];
+    Plan *plan = list->entries[i]->plan;
     if (plan->start.saved != point.saved ||
         (status = bindings_reset(bindings, &plan->graph.symbols)))
       continue;
     if (!plan_bind(plan, slots, bindings) || !guards_hold(&plan->graph.symbols, bindings)) continue;
-    plan->references++;
-    plan->last_used = ++cache->clock;
+    TAILQ_REMOVE(&cache->by_use, list->entries[i], by_use);
+    note_use(cache, list->entries[i]);
     *out_plan = plan;
   }
   pthread_mutex_unlock(&cache->lock);
   return status;
 }
 
-// Drops the plan of these instructions that has gone unused the longest. Both locks are held.
-static void evict(PlanCache *cache, int first, int end) {
-  PlanList *home = NULL;
+// Drops the list's plan that has gone unused the longest. Both locks are held.
+static void evict(PlanCache *cache, PlanList *list) {
+  Entry **entries = list->entries;
   int oldest = 0;
-  for (int i = first; i < end; i++)
-    for (int j = 0; cache->lists[i] && j < cache->lists[i]->count; j++)
-      if (!home || cache->lists[i]->plans[j]->last_used < home->plans[oldest]->last_used)
-        home = cache->lists[i], oldest = j;
-  if (!home) return;
-  Plan *plan = home->plans[oldest];
-  for (home->count--; oldest < home->count; oldest++) home->plans[oldest] = home->plans[oldest + 1];
+  for (int i = 1; i < list->count; i++)
+    if (entries[i]->plan->last_used < entries[oldest]->plan->last_used) oldest = i;
+  Plan *plan = entries[oldest]->plan;
+  TAILQ_REMOVE(&cache->by_use, entries[oldest], by_use);
+  free(entries[oldest]);
+  for (list->count--; oldest < list->count; oldest++) entries[oldest] = entries[oldest + 1];
   cache->bytes -= plan->arena.bytes;
   if (!--plan->references) plan_destroy(&cache->context, plan);
 }
@@ -68,13 +84,15 @@ static void insert(PlanCache *cache, Plan *plan) {
   plan->references = 1;
   if (!cache->lists[at]) cache->lists[at] = calloc(1, sizeof(PlanList));
   PlanList *list = cache->lists[at];
-  if (list) {
-    if (list->count == MAX_PLANS_PER_INSTRUCTION) evict(cache, at, at + 1);
-    while (cache->bytes > limit) evict(cache, 0, cache->context.code.instructions.count);
-    list->plans[list->count++] = plan;
+  Entry *entry = list ? malloc(sizeof *entry) : NULL;
+  if (entry) {
+    if (list->count == MAX_PLANS_PER_INSTRUCTION) evict(cache, list);
+    while (cache->bytes > limit)
+      evict(cache, cache->lists[TAILQ_FIRST(&cache->by_use)->plan->start.instruction]);
+    *entry = (Entry){plan};
+    list->entries[list->count++] = entry;
     cache->bytes += plan->arena.bytes;
-    plan->references++;
-    plan->last_used = ++cache->clock;
+    note_use(cache, entry);
   }
   pthread_mutex_unlock(&cache->lock);
 }

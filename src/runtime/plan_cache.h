@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sys/queue.h>
 
 #include "runtime/plan.h"
 
@@ -9,12 +10,10 @@ enum { MAX_PLANS_PER_INSTRUCTION = 48 };
 
 typedef struct PlanCache {
   PlanContext context;
-  pthread_mutex_t lock;       // of the lists and counts
-  pthread_mutex_t compiling;  // taken first; held while a plan is created or destroyed
-  struct PlanList {
-    Plan *plans[MAX_PLANS_PER_INSTRUCTION];
-    int count;
-  } * *lists;  // by instruction
+  pthread_mutex_t lock;        // of the lists and counts
+  pthread_mutex_t compiling;   // taken first; held while a plan is created or destroyed
+  struct PlanList **lists;     // by instruction
+  TAILQ_HEAD(, Entry) by_use;  // from the one that has gone unused the longest
   size_t bytes;
   uint64_t clock;
 } PlanCache;
