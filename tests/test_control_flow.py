@@ -1,6 +1,23 @@
+import resource
+import sys
+
 import numpy as np
 import pytest
-from harness import F32, I64, Counting, check, graph, ints, lowered, model, node, normal, session, tensor
+from harness import (
+    F32,
+    I64,
+    Counting,
+    check,
+    graph,
+    ints,
+    lowered,
+    model,
+    node,
+    normal,
+    run_python,
+    session,
+    tensor,
+)
 
 
 def branch(*nodes):
@@ -157,3 +174,23 @@ def test_random_in_a_loop_is_fresh_in_each_trip():
     nodes = [node("RandomNormal", "", "r", shape=[1]), node("Identity", "going", "again")]
     ours = session(model([node("Loop", "n _", "y", body=loop_body(nodes, "", "r"))], [{"n": ints(9)}]))
     assert len(np.unique(ours.run(None, {"n": ints(9)})[0])) == 9
+
+
+def grown_megabytes(count):
+    """Loops in a row, of which each reads the result of the one before from outside its body."""
+    nodes = []
+    for n in range(count):
+        step = [node("Identity", "going", "again"), node("Max", f"a x{n}", "b")]
+        nodes.append(node("Loop", "two _ x0", f"x{n + 1}", body=loop_body(step, "a", "b")))
+    feed = {"x0": np.ones(4, F32)}
+    ours = session(model(nodes, [feed], f"x{count}", {"two": np.array(2)}))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert ours.run(None, feed)[0].tolist() == [1] * 4
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> (
+        20 if sys.platform == "darwin" else 10
+    )
+
+
+def test_memory_grows_with_the_number_of_loops_and_no_faster():
+    done = run_python("import test_control_flow as t; t.grown_megabytes(2); print(t.grown_megabytes(3000))")
+    assert int(done.stdout) < 500, done.stderr

@@ -18,7 +18,7 @@ typedef struct Options {
   Precision precision;
   bool enable_compile;
   int64_t cache_limit_bytes;
-  int64_t memory_limit_bytes;
+  int64_t memory_limit_bytes, wired_limit_bytes;
   bool device_tensors, device_tensors_is_given;
   KvCache kv_cache;
   bool verbose;
@@ -27,8 +27,6 @@ typedef struct Options {
   char trace[MAX_OPTION_PATH], gpu_capture[MAX_OPTION_PATH];
   bool trace_fine;
   int64_t gpu_capture_eval;
-  // Accepted, so that programs which set them run; nothing depends on them yet.
-  int64_t wired_limit_bytes;
 } Options;
 
 typedef struct OptionEntry {

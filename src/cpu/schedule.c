@@ -66,7 +66,7 @@ typedef struct {
 typedef struct {
   Graph *g;
   Schedule *schedule;
-  Fact *facts;
+  BY_NODE(Fact) facts;
   int values;
 } Scheduler;
 
@@ -74,21 +74,21 @@ static void form_groups(Scheduler *s, NodeList order) {
   const Region *region = s->schedule->region;
   for (int i = 0; i < region->results.count; i++) {
     const Node *node = region->results.items[i];
-    s->facts[node->id].is_stored = true;
+    AT(s->facts, node).is_stored = true;
     while (node->op == OP_RESHAPE) node = node->in[0];
-    *s->facts[node->id].wanted = i + 1;
+    *AT(s->facts, node).wanted = i + 1;
     if (node->op == OP_PICK && node->in[0]->op != OP_LOOP)
-      s->facts[node->in[0]->id].wanted[node->attrs.pick.result] = i + 1;
+      AT(s->facts, node->in[0]).wanted[node->attrs.pick.result] = i + 1;
   }
   for (int n = order.count - 1; n >= 0; n--) {
     const Node *node = order.items[n];
-    Fact *fact = &s->facts[node->id];
+    Fact *fact = &AT(s->facts, node);
     if (fact->is_stored || !is_mapped(node) || !shape_same(&node->shape, &fact->root->shape) ||
-        s->facts[fact->root->id].registers + node->count > MOST_REGISTERS)
+        AT(s->facts, fact->root).registers + node->count > MOST_REGISTERS)
       fact->root = node, fact->registers = 1;
-    s->facts[fact->root->id].registers += node->count;
+    AT(s->facts, fact->root).registers += node->count;
     for (int i = 0; i < node->count; i++) {
-      Fact *operand = &s->facts[node->in[i]->id];
+      Fact *operand = &AT(s->facts, node->in[i]);
       operand->is_stored |= !is_mapped(node) || (operand->root && operand->root != fact->root);
       operand->root = fact->root;
     }
@@ -103,13 +103,13 @@ static int *new_values(Scheduler *s, int count) {
 
 static int *values_of(Scheduler *s, NodeList nodes) {
   int *values = NEW(s->g->arena, int, nodes.count);
-  for (int i = 0; i < nodes.count; i++) values[i] = *s->facts[nodes.items[i]->id].values;
+  for (int i = 0; i < nodes.count; i++) values[i] = *AT(s->facts, nodes.items[i]).values;
   return values;
 }
 
 static void add_step(Scheduler *s, Node *node) {
   Graph *g = s->g;
-  Fact *fact = &s->facts[node->id];
+  Fact *fact = &AT(s->facts, node);
   Step step = {node, function_of(node), .operands = {node->in, node->count}, .results = 1,
                .wanted = fact->wanted};
   if (node->op == OP_GATED_DELTA) step.several = run_gated_delta, step.results = DELTA_RESULTS;
@@ -169,14 +169,14 @@ const Schedule *cpu_schedule(Graph *g, const Region *region) {
   Schedule *schedule = NEW(g->arena, Schedule, 1);
   schedule->region = arena_copy(g->arena, region, sizeof *region);
   schedule->overwritten = overwritten_args(g, region);
-  Scheduler s = {g, schedule, NEW(g->arena, Fact, g->node_count)};
+  Scheduler s = {g, schedule, NEW_BY_NODE(g, Fact)};
   NodeList order = region_order(g, region);
   form_groups(&s, order);
-  FOR_EACH (arg, region->args) s.facts[(*arg)->id].values = new_values(&s, 1);
+  FOR_EACH (arg, region->args) AT(s.facts, *arg).values = new_values(&s, 1);
   FOR_EACH (node, order) {
-    const Fact *fact = &s.facts[(*node)->id];
+    const Fact *fact = &AT(s.facts, *node);
     if (fact->values) continue;
-    if (is_mapped(*node)) VEC_PUSH(g->arena, s.facts[fact->root->id].members, *node);
+    if (is_mapped(*node)) VEC_PUSH(g->arena, AT(s.facts, fact->root).members, *node);
     if (fact->root == *node) add_step(&s, *node);
   }
   schedule->args = values_of(&s, region->args);

@@ -47,17 +47,17 @@ static Node *append_attend(Graph *g, const Node *attention, Node *const *scatter
   return ir_node(g, &proto);
 }
 
-static bool fuse_append(Graph *g, Node *attention, Node **replacements) {
+static bool fuse_append(Graph *g, Node *attention, NodeMap replacements) {
   Node *scatters[2];
   for (int i = 0; i < 2; i++) {
     scatters[i] = appending_scatter(attention, CACHED_KEYS + i);
-    if (!scatters[i] || replacements[scatters[i]->id]) return false;
+    if (!scatters[i] || AT(replacements, scatters[i])) return false;
   }
   Node *fused = append_attend(g, attention, scatters);
-  replacements[attention->id] =
+  AT(replacements, attention) =
       ir_pick(g, fused, APPEND_ATTENDED, attention->dtype, attention->shape);
   for (int i = 0; i < 2; i++)
-    replacements[scatters[i]->id] =
+    AT(replacements, scatters[i]) =
         ir_pick(g, fused, APPEND_CACHES + i, attention->dtype, scatters[i]->shape);
   return true;
 }
@@ -71,25 +71,24 @@ static Node *without_new_rows(Graph *g, const Node *attention) {
 }
 
 // Any other attention's two scatters become one kernel.
-static bool pair_scatters(Graph *g, const Node *attention, Node **replacements) {
+static bool pair_scatters(Graph *g, const Node *attention, NodeMap replacements) {
   Node *keys = appending_scatter(attention, CACHED_KEYS);
   Node *values = appending_scatter(attention, CACHED_VALUES);
-  if (!keys || !values || replacements[keys->id] || replacements[values->id] ||
+  if (!keys || !values || AT(replacements, keys) || AT(replacements, values) ||
       keys->in[1] != values->in[1] || !shape_same(&keys->shape, &values->shape) ||
       keys->attrs.scatter.combine != SCATTER_REPLACE ||
       values->attrs.scatter.combine != SCATTER_REPLACE)
     return false;
   Node *in[] = {keys->in[0], values->in[0], keys->in[1], keys->in[2], values->in[2]};
   Node *both = ir_node(g, &(Node){OP_APPEND, DTYPE_NONE, SCALAR_SHAPE, COUNT_OF(in), in});
-  replacements[keys->id] = ir_pick(g, both, 0, keys->dtype, keys->shape);
-  replacements[values->id] = ir_pick(g, both, 1, values->dtype, values->shape);
+  AT(replacements, keys) = ir_pick(g, both, 0, keys->dtype, keys->shape);
+  AT(replacements, values) = ir_pick(g, both, 1, values->dtype, values->shape);
   return true;
 }
 
 void fuse_appends(Graph *g, const Target *target, Region *region) {
   NodeList order = region_order(g, region);
-  int count = g->node_count;
-  Node **replacements = NEW(g->arena, Node *, count);
+  NodeMap replacements = NEW_BY_NODE(g, Node *);
   bool has_changed = false;
   FOR_EACH (each, order) {
     Node *node = *each;
@@ -99,8 +98,8 @@ void fuse_appends(Graph *g, const Target *target, Region *region) {
     has_changed |= has_new_rows;
     if (has_new_rows && has_few_queries(target, g, node) && fuse_append(g, node, replacements))
       continue;
-    if (has_new_rows) replacements[node->id] = without_new_rows(g, node);
+    if (has_new_rows) AT(replacements, node) = without_new_rows(g, node);
     has_changed |= pair_scatters(g, node, replacements);
   }
-  if (has_changed) substitute(g, region, replacements, count);
+  if (has_changed) substitute(g, region, replacements);
 }

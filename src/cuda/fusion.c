@@ -41,9 +41,9 @@ typedef struct {
 
 typedef struct {
   Scheduler *s;
-  Demand *demands;
-  Past *pasts;
-  int *weights;
+  BY_NODE(Demand) demands;
+  BY_NODE(Past) pasts;
+  NodeCounts weights;
   int next_index;
 } Placer;
 
@@ -71,11 +71,11 @@ Node *dense_source(Graph *g, Node *node, Sym **out_offset) {
 
 static void force(Placer *p, Node *node) {
   Sym *offset;
-  p->demands[dense_source(p->s->g, node, &offset)->id].forced = true;
+  AT(p->demands, dense_source(p->s->g, node, &offset)).forced = true;
 }
 
 Fusion *fusion_of(Scheduler *s, const Node *node) {
-  Fusion **fusion = &s->placements[node->id].fusion;
+  Fusion **fusion = &AT(s->placements, node).fusion;
   return *fusion ? *fusion : (*fusion = NEW(s->g->arena, Fusion, 1));
 }
 
@@ -91,7 +91,7 @@ static bool decodes_bytes(const Placer *p, const Node *node) {
   if (node->op == OP_CAST) return node->dtype == F32 && dtype_is_byte(node->in[0]->dtype);
   if (node->op != OP_SUB && node->op != OP_MUL) return false;
   const Node *x = node->in[0];
-  return p->pasts[x->id].decodes && (x->op == OP_CAST || (x->op == OP_SUB && node->op == OP_MUL)) &&
+  return AT(p->pasts, x).decodes && (x->op == OP_CAST || (x->op == OP_SUB && node->op == OP_MUL)) &&
          ir_as_number(node->in[1], &(double){0});
 }
 
@@ -105,7 +105,7 @@ static void estimate_cost(Placer *p, const Node *node, Past *past) {
   for (int i = 0; is_expression(node) && i < node->count; i++) {
     // A thread computes a single number once. Where the work before a quantizer is too much to
     // repeat, its bytes are what is stored.
-    const Past *before = &p->pasts[node->in[i]->id];
+    const Past *before = &AT(p->pasts, node->in[i]);
     if (before->scalar_nodes > MOST_SCALAR_NODES && node->in[i]->op != OP_QUANTIZE)
       cost += before->cost;
     past->reads_memory |= before->reads_memory;
@@ -115,25 +115,25 @@ static void estimate_cost(Placer *p, const Node *node, Past *past) {
   for (int i = 0; is_map(node) && i < node->count; i++) {
     const Node *operand = node->in[i];
     while (operand->op == OP_RESHAPE) operand = operand->in[0];
-    nodes += !i + p->pasts[operand->id].scalar_nodes;
+    nodes += !i + AT(p->pasts, operand).scalar_nodes;
   }
   past->scalar_nodes = (int)min64(nodes, MOST_SCALAR_NODES + 1);
 }
 
 // The anchor that leads to `node` and to nothing else, or NULL.
 static Node *anchor_behind(const Placer *p, const Node *node) {
-  return p->pasts[node->id].uses == 1 ? p->pasts[node->id].anchor : NULL;
+  return AT(p->pasts, node).uses == 1 ? AT(p->pasts, node).anchor : NULL;
 }
 
 static void study(Placer *p, Node *node) {
-  Past *past = &p->pasts[node->id];
+  Past *past = &AT(p->pasts, node);
   estimate_cost(p, node, past);
   past->decodes = decodes_bytes(p, node);
   if (!is_expression(node) && node->op != OP_REDUCE) past->anchor = node;
   if (node->op == OP_REDUCE && reduced_run(p->s->g, node).length) past->reduction = node;
   for (int i = 0; i < node->count; i++) {
     if (!keeps_index(p->s->g, node, node->in[i])) continue;
-    const Past *before = &p->pasts[node->in[i]->id];
+    const Past *before = &AT(p->pasts, node->in[i]);
     if (!past->anchor && (past->anchor = anchor_behind(p, node->in[i])))
       past->steps = before->steps + 1;
     past->joins_reductions |=
@@ -151,7 +151,7 @@ static Group *group_of(const Placer *p, const Demand *demand) {
 // Whether the kernel of `demand` can take a reduction along `run`, beside what it has.
 static bool admits(const Placer *p, const Demand *demand, Run run) {
   const Group *group = group_of(p, demand);
-  if (demand->shared || (p->s->placements[demand->root->id].anchor && !group->reductions.count))
+  if (demand->shared || (AT(p->s->placements, demand->root).anchor && !group->reductions.count))
     return false;
   return run.length && (!group->run.length || runs_are_same(group->run, run)) &&
          run_suits_blocks(p->s->g, run);
@@ -160,11 +160,11 @@ static bool admits(const Placer *p, const Demand *demand, Run run) {
 // Whether `node` spreads a statistic over the elements that the kernel can take it from.
 static bool takes_statistic(Placer *p, const Node *node, const Node *operand, const Demand *own) {
   Graph *g = p->s->g;
-  const Node *reduction = p->pasts[operand->id].reduction;
+  const Node *reduction = AT(p->pasts, operand).reduction;
   if (!reduction || !(is_map(node) || node->op == OP_BROADCAST)) return false;
   Group *group = group_of(p, own);
   Run run = reduced_run(g, reduction);
-  if (own->index != (group->run.length ? group->element_index : p->demands[own->root->id].index) ||
+  if (own->index != (group->run.length ? group->element_index : AT(p->demands, own->root).index) ||
       !runs_are_same(spread_run(g, node, operand), run) || !admits(p, own, run))
     return false;
   if (!group->run.length)
@@ -189,7 +189,7 @@ static void add_anchor(Placer *p, Node *node, const Demand *demand) {
     Run run = node->op == OP_REDUCE ? reduced_run(p->s->g, node) : group->run;
     if (run.length) *group = (Group){run, ++p->next_index, demand->index};
   }
-  p->s->placements[demand->root->id].anchor = node;
+  AT(p->s->placements, demand->root).anchor = node;
   if (!group->run.length) return;
   // Users are placed before their operands, and reductions run in the other order.
   VEC_PUSH(p->s->g->arena, group->reductions, NULL);
@@ -202,7 +202,7 @@ static void add_anchor(Placer *p, Node *node, const Demand *demand) {
 
 // Marks the nodes from `node` back to its anchor.
 static void take_inside(Placer *p, Node *node) {
-  const Node *anchor = p->pasts[node->id].anchor;
+  const Node *anchor = AT(p->pasts, node).anchor;
   fusion_of(p->s, node)->is_inner = true;
   for (int i = 0; node != anchor && i < node->count; i++)
     if (anchor_behind(p, node->in[i]) == anchor) take_inside(p, node->in[i]);
@@ -212,7 +212,7 @@ static void take_inside(Placer *p, Node *node) {
 static bool owns_factors(const Placer *p, const Node *product) {
   for (int side = 0; side < 2; side++) {
     const Node *x = product->in[side];
-    if (p->pasts[x->id].uses > 1 || (x->op == OP_SUB && p->pasts[x->in[0]->id].uses > 1))
+    if (AT(p->pasts, x).uses > 1 || (x->op == OP_SUB && AT(p->pasts, x->in[0]).uses > 1))
       return false;
   }
   return true;
@@ -223,7 +223,7 @@ static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *dema
   Node *softmax = anchor_behind(p, mixed->in[0]);
   Node *scores = softmax && softmax->op == OP_SOFTMAX ? anchor_behind(p, softmax->in[0]) : NULL;
   if (!scores ||
-      demand->depth + p->pasts[mixed->in[0]->id].steps + p->pasts[softmax->in[0]->id].steps >
+      demand->depth + AT(p->pasts, mixed->in[0]).steps + AT(p->pasts, softmax->in[0]).steps >
           MOST_DEPTH ||
       !is_byte_attention(p->s->g, scores, softmax, mixed) || !owns_factors(p, scores) ||
       !owns_factors(p, mixed))
@@ -249,7 +249,7 @@ static const Node *find_permuted(const Placer *p, const Node *root) {
 // ---- Placing
 
 static void reach(Placer *p, const Node *operand, Demand from) {
-  Demand *demand = &p->demands[operand->id];
+  Demand *demand = &AT(p->demands, operand);
   demand->shared |= from.shared || (demand->reached && demand->index != from.index);
   demand->reached = true;
   demand->root = from.root;
@@ -260,10 +260,10 @@ static void reach(Placer *p, const Node *operand, Demand from) {
 
 static void reach_operands(Placer *p, Node *node, Demand own) {
   Graph *g = p->s->g;
-  const KernelOp *kernel = p->s->placements[node->id].kernel;
+  const KernelOp *kernel = AT(p->s->placements, node).kernel;
   for (int i = 0; i < node->count; i++) {
     Node *operand = node->in[i];
-    p->s->placements[operand->id].users++;
+    AT(p->s->placements, operand).users++;
     bool needs_memory = kernel                 ? kernel->in_memory >> i & 1
                         : node->op == OP_AFTER ? i == 1
                                                : !is_expression(node);
@@ -300,8 +300,8 @@ static int weight(const Node *node) {
 
 // Whether the node is better the end of the kernel before it, which runs anyway.
 static bool ends_kernel(const Placer *p, const Node *node, const Demand *demand) {
-  const Past *past = &p->pasts[node->id];
-  if (!p->s->placements[demand->root->id].anchor) return false;
+  const Past *past = &AT(p->pasts, node);
+  if (!AT(p->s->placements, demand->root).anchor) return false;
   bool is_quantized =
       past->anchor && (node->op == OP_QUANTIZE || (past->anchor->dtype == I32 && !past->decodes));
   return is_quantized || (past->joins_reductions && !is_at_totals(p, demand));
@@ -312,8 +312,8 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
   if (demand->forced || !demand->root || demand->depth > MOST_DEPTH) return false;
   if (op_info[node->op].class == CLASS_LEAF) return node->op == OP_HOST || node->op == OP_IOTA;
   if (op_info[node->op].class == CLASS_VIEW) return true;
-  if (p->weights[demand->root->id] + weight(node) > MOST_NODES) return false;
-  const Past *past = &p->pasts[node->id];
+  if (AT(p->weights, demand->root) + weight(node) > MOST_NODES) return false;
+  const Past *past = &AT(p->pasts, node);
   if (is_expression(node)) {
     if (is_map(node) && past->scalar_nodes <= MOST_SCALAR_NODES) return true;
     if (!past->reads_memory && past->cost <= MOST_COST_REPEATED) return true;
@@ -322,11 +322,11 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
     return (!demand->shared || past->decodes) &&
            (demand->repetition == ONCE || past->cost <= most_cost);
   }
-  const KernelOp *kernel = p->s->placements[node->id].kernel;
+  const KernelOp *kernel = AT(p->s->placements, node).kernel;
   if (kernel && node == fusion_of(p->s, demand->root)->permuted) return kernel->has_epilogue;
   return joins_group(p, node, demand) || (kernel && kernel->has_epilogue && !demand->shared &&
-                                          demand->index == p->demands[demand->root->id].index &&
-                                          !p->s->placements[demand->root->id].anchor);
+                                          demand->index == AT(p->demands, demand->root).index &&
+                                          !AT(p->s->placements, demand->root).anchor);
 }
 
 // The kernel that stores a tensor can measure it on the way.
@@ -339,10 +339,10 @@ static void place_reach(Placer *p, Node *node) {
 }
 
 static void place(Placer *p, Node *node) {
-  Placement *placement = &p->s->placements[node->id];
-  Demand *demand = &p->demands[node->id];
+  Placement *placement = &AT(p->s->placements, node);
+  Demand *demand = &AT(p->demands, node);
   if (!demand->reached && !demand->forced && node->op != OP_ARG) {  // a dense view of a stored node
-    if (node->count) p->s->placements[node->in[0]->id].users++;
+    if (node->count) AT(p->s->placements, node->in[0]).users++;
     return;
   }
   if (!is_expression(node) && !(placement->kernel = find_attention(p, node, demand)))
@@ -352,27 +352,25 @@ static void place(Placer *p, Node *node) {
     *demand = (Demand){.root = node, .index = ++p->next_index};
     fusion_of(p->s, node)->permuted = find_permuted(p, node);
   }
-  p->weights[demand->root->id] += weight(node);
+  AT(p->weights, demand->root) += weight(node);
   if (placement->kernel && !fusion_of(p->s, node)->is_inner) add_anchor(p, node, demand);
   if (node->op == OP_REACH) place_reach(p, node);
   reach_operands(p, node, *demand);
 }
 
 void place_nodes(Scheduler *s, const Region *region, NodeList order) {
-  Arena *arena = s->g->arena;
-  int count = s->placed = s->g->node_count;
-  s->placements = NEW(arena, Placement, count);
+  s->placements.table = node_table(s->g, sizeof(Placement));
   Placer p = {.s = s,
-              .demands = NEW(arena, Demand, count),
-              .pasts = NEW(arena, Past, count),
-              .weights = NEW(arena, int, count)};
+              .demands = NEW_BY_NODE(s->g, Demand),
+              .pasts = NEW_BY_NODE(s->g, Past),
+              .weights = NEW_BY_NODE(s->g, int)};
   FOR_EACH (node, order)
-    for (int i = 0; i < (*node)->count; i++) p.pasts[(*node)->in[i]->id].uses++;
-  FOR_EACH (result, region->results) p.pasts[(*result)->id].uses++;
+    for (int i = 0; i < (*node)->count; i++) AT(p.pasts, (*node)->in[i]).uses++;
+  FOR_EACH (result, region->results) AT(p.pasts, *result).uses++;
   FOR_EACH (node, order) study(&p, *node);
   FOR_EACH (result, region->results) {
     force(&p, *result);
-    s->placements[(*result)->id].users++;
+    AT(s->placements, *result).users++;
   }
   for (int n = order.count - 1; n >= 0; n--) place(&p, order.items[n]);
 }

@@ -40,22 +40,22 @@ static Node *in_half(Graph *g, const Node *product, Node **operands) {
 void halve_products(Graph *g, Region *region) {
   NodeList order = region_order(g, region);
   // A computed factor is rounded for all its users, so that it is stored once.
-  bool *is_rounded = NEW(g->arena, bool, g->node_count);
+  NodeSet is_rounded = NEW_BY_NODE(g, bool);
   FOR_EACH (node, order) {
     if (!is_halved(g, *node)) continue;
     Node *x = (*node)->in[0];
     while (op_info[x->op].class == CLASS_VIEW) x = x->in[0];
-    is_rounded[x->id] = x->count > 0;
+    AT(is_rounded, x) = x->count > 0;
   }
-  Node **replaced = NEW(g->arena, Node *, g->node_count);
+  NodeMap replaced = NEW_BY_NODE(g, Node *);
   FOR_EACH (each, order) {
     Node *node = *each, **operands = NEW(g->arena, Node *, node->count);
     g->origin = node->origin;
-    for (int i = 0; i < node->count; i++) operands[i] = replaced[node->in[i]->id];
+    for (int i = 0; i < node->count; i++) operands[i] = AT(replaced, node->in[i]);
     Node *value = is_halved(g, node) ? in_half(g, node, operands)
                   : node->count      ? ir_rebuild(g, node, operands)
                                      : node;
-    replaced[node->id] = is_rounded[node->id] ? ir_cast(g, ir_cast(g, value, F16), F32) : value;
+    AT(replaced, node) = AT(is_rounded, node) ? ir_cast(g, ir_cast(g, value, F16), F32) : value;
   }
-  FOR_EACH (result, region->results) *result = replaced[(*result)->id];
+  FOR_EACH (result, region->results) *result = AT(replaced, *result);
 }

@@ -220,7 +220,7 @@ void add_kernel_steps(Scheduler *s, Node *root) {
   Fusion *fusion = fusion_of(s, root);
   if (!s->reaches && (fusion->reach || root->op == OP_REACH)) clear_reaches(s);
   if (fusion->is_measured) return;
-  Node *anchor = s->placements[root->id].anchor;
+  Node *anchor = AT(s->placements, root).anchor;
   Kernel k = {.s = s,
               .root = root,
               .anchor = anchor,
@@ -228,7 +228,7 @@ void add_kernel_steps(Scheduler *s, Node *root) {
               .computes_root = true,
               .output = root->dtype ? buffer_of(s, root) : NULL};
   fusion->first_step = s->schedule->steps.count;
-  add_steps(&k, anchor ? s->placements[anchor->id].kernel->build : build_map);
+  add_steps(&k, anchor ? AT(s->placements, anchor).kernel->build : build_map);
   fusion->end_step = s->schedule->steps.count;
   if (fusion->reach) fusion_of(s, fusion->reach)->is_measured = k.has_writer && !k.stores_directly;
 }

@@ -58,25 +58,22 @@ typedef struct {
 } Planner;
 
 static void settle(Planner *p, Buffer *buffer, int step) {
-  if (!buffer || buffer->place != IN_ARENA || buffer->first_step >= 0) return;
-  buffer->first_step = step;
   Bay *bay = take_bay(p->g->arena, &p->all, &p->vacant, p->schedule->steps.items[step],
                       buffer->bytes->value);
   move_in(p->g, bay, buffer);
-  if (!buffer->is_late) VEC_PUSH(p->g->arena, p->vacated[buffer->last_step], bay);
+  if (!buffer->is_late) VEC_PUSH(p->g->arena, p->vacated[buffer->end_step - 1], bay);
 }
 
-static Bays fill_bays(Graph *g, const Schedule *schedule) {
-  Planner p = {g, schedule, .vacated = NEW(g->arena, Bays, schedule->steps.count)};
-  for (int n = 0; n < schedule->steps.count; n++)
-    FOR_EACH (operand, schedule->steps.items[n]->operands)
-      if (operand->buffer) operand->buffer->last_step = n;
-  FOR_EACH (step, schedule->steps)
-    FOR_EACH (operand, (*step)->operands)
-      if (operand->buffer && operand->buffer->is_early) settle(&p, operand->buffer, 0);
-  for (int n = 0; n < schedule->steps.count; n++) {
-    FOR_EACH (operand, schedule->steps.items[n]->operands) settle(&p, operand->buffer, n);
-    FOR_EACH (bay, p.vacated[n]) VEC_PUSH(g->arena, p.vacant, *bay);
+static Bays fill_bays(const Scheduler *s) {
+  Graph *g = s->g;
+  Planner p = {g, s->schedule, .vacated = NEW(g->arena, Bays, s->schedule->steps.count)};
+  FOR_EACH (buffer, s->in_arena)
+    if ((*buffer)->is_early) settle(&p, *buffer, 0);
+  int step = 0;
+  FOR_EACH (buffer, s->in_arena) {
+    for (; step < (*buffer)->first_step; step++)
+      FOR_EACH (bay, p.vacated[step]) VEC_PUSH(g->arena, p.vacant, *bay);
+    if (!(*buffer)->is_early) settle(&p, *buffer, step);
   }
   return p.all;
 }
@@ -84,7 +81,7 @@ static Bays fill_bays(Graph *g, const Schedule *schedule) {
 void lay_out_arena(Scheduler *s) {
   Graph *g = s->g;
   Schedule *schedule = s->schedule;
-  Bays all = fill_bays(g, schedule);
+  Bays all = fill_bays(s);
   Sym *end = sym_int(g, 0), *unit = sym_int(g, BUFFER_ALIGNMENT);
   FOR_EACH (bay, all) {
     FOR_EACH (buffer, (*bay)->buffers) (*buffer)->offset = end;

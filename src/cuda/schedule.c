@@ -23,7 +23,7 @@ static Buffer *new_buffer(Scheduler *s, Buffer buffer) {
 }
 
 Buffer *scratch_buffer(Scheduler *s, Sym *bytes) {
-  return new_buffer(s, (Buffer){IN_ARENA, .bytes = bytes, .first_step = -1});
+  return new_buffer(s, (Buffer){IN_ARENA, .bytes = bytes});
 }
 
 // An operation has at most this many results, unless it has a region.
@@ -34,7 +34,7 @@ static int most_results(const Node *several) {
 }
 
 static Buffer **place_of_result(Scheduler *s, const Node *several, int result) {
-  Placement *placement = &s->placements[several->id];
+  Placement *placement = &AT(s->placements, several);
   if (!placement->several) placement->several = NEW(s->g->arena, Buffer *, most_results(several));
   return &placement->several[result];
 }
@@ -42,7 +42,7 @@ static Buffer **place_of_result(Scheduler *s, const Node *several, int result) {
 static Buffer **place_of(Scheduler *s, const Node *stored) {
   if (stored->op == OP_PICK)
     return place_of_result(s, stored->in[0], (int)stored->attrs.pick.result);
-  return &s->placements[stored->id].buffer;
+  return &AT(s->placements, stored).buffer;
 }
 
 Buffer *result_buffer(Scheduler *s, Node *several, int result, Sym *bytes) {
@@ -102,7 +102,7 @@ static bool bind_result(Scheduler *s, Node *result, Buffer *buffer, bool is_alig
 // The node starts from a copy of the operand that it overwrites, unless it is that one's last user.
 static void prepare_overwriting(Scheduler *s, Node *node, Node *operand) {
   Buffer **own = place_of(s, node);
-  bool is_free = is_stored(s, operand) && s->placements[operand->id].users == 1 &&
+  bool is_free = is_stored(s, operand) && AT(s->placements, operand).users == 1 &&
                  buffer_of(s, operand)->place == IN_ARENA;
   if (is_free && !*own) {
     *own = buffer_of(s, operand);
@@ -126,7 +126,7 @@ typedef struct {
 static void add_steps(void *context) {
   Scheduler *s = ((Turn *)context)->s;
   Node *node = ((Turn *)context)->node;
-  Placement *placement = &s->placements[node->id];
+  Placement *placement = &AT(s->placements, node);
   placement->had_turn = true;
   if (!placement->stored || node->op == OP_ARG || node->op == OP_CONST || node->op == OP_PICK)
     return;
@@ -186,17 +186,31 @@ static int compare_depths(const void *left, const void *right) {
 // keys and values need not be kept until the logits are done.
 static NodeList step_order(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
-  int *depths = NEW(g->arena, int, g->node_count), count = region->results.count;
+  NodeCounts depths = NEW_BY_NODE(g, int);
+  int count = region->results.count;
   FOR_EACH (node, order)
     for (int i = 0; i < (*node)->count; i++)
-      depths[(*node)->id] = (int)max64(depths[(*node)->id], depths[(*node)->in[i]->id] + 1);
+      AT(depths, *node) = (int)max64(AT(depths, *node), AT(depths, (*node)->in[i]) + 1);
   Result *results = NEW(g->arena, Result, count);
   for (int i = 0; i < count; i++)
-    results[i] = (Result){depths[region->results.items[i]->id], region->results.items[i]};
+    results[i] = (Result){AT(depths, region->results.items[i]), region->results.items[i]};
   qsort(results, count, sizeof *results, compare_depths);
   Region sorted = {region->args};
   for (int i = 0; i < count; i++) VEC_PUSH(g->arena, sorted.results, results[i].node);
   return region_order(g, &sorted);
+}
+
+static void find_lives(Scheduler *s) {
+  for (int n = 0; n < s->schedule->steps.count; n++)
+    FOR_EACH (operand, s->schedule->steps.items[n]->operands) {
+      Buffer *buffer = operand->buffer;
+      if (!buffer || buffer->place != IN_ARENA) continue;
+      if (!buffer->end_step) {
+        buffer->first_step = n;
+        VEC_PUSH(s->g->arena, s->in_arena, buffer);
+      }
+      buffer->end_step = n + 1;
+    }
 }
 
 Schedule *schedule_create(Graph *g, const Target *target, const Region *region, int first_unaligned,
@@ -207,7 +221,7 @@ Schedule *schedule_create(Graph *g, const Target *target, const Region *region, 
   NodeList order = step_order(g, region);
   place_nodes(&s, region, order);
   for (int i = 0; i < region->args.count; i++)
-    s.placements[region->args.items[i]->id].buffer =
+    AT(s.placements, region->args.items[i]).buffer =
         new_buffer(&s, (Buffer){IN_ARGUMENT, i, .bytes = node_bytes(g, region->args.items[i])});
   Buffer **results = NEW(g->arena, Buffer *, region->results.count);
   for (int i = 0; i < region->results.count; i++)
@@ -215,10 +229,11 @@ Schedule *schedule_create(Graph *g, const Target *target, const Region *region, 
         new_buffer(&s, (Buffer){IN_RESULT, i, .bytes = node_bytes(g, region->results.items[i])});
   if (schedule_uses_kernels(target, g, region)) {
     add_all_steps(&s, region, order, results, first_unaligned);
-    if (!s.is_body) find_stages(&s, region, order, results);
   } else {
     add_mlx_step(&s, region, results);
   }
+  find_lives(&s);
+  if (!s.is_body) find_stages(&s, region, order, results);
   settle_tracks(&s);
   lay_out_arena(&s);
   s.schedule->launches = sym_plus(g, s.schedule->launches, s.schedule->steps.count);

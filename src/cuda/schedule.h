@@ -28,8 +28,9 @@ typedef struct Buffer {
   Place place;
   int index;  // of an argument or result
   Constant *constant;
-  Sym *bytes, *offset;  // the latter in the arena
-  int first_step, last_step;
+  Sym *bytes, *offset;       // the latter in the arena
+  int first_step, end_step;  // its life in the arena
+  BatchLayout layout;
   bool is_sliced;          // it holds a whole batch, of which the steps of a slice take their part
   bool is_early, is_late;  // it lives from the first step; to the last
   bool is_common;          // any step that takes it may write it, so those keep their order

@@ -37,8 +37,8 @@ typedef struct Scheduler {
   const Target *target;
   Schedule *schedule;
   Modules *modules;
-  Placement *placements;  // by node id; nodes made since are never stored
-  int placed;
+  BY_NODE(Placement) placements;  // nodes made since placing are never stored
+  VEC(Buffer *) in_arena;         // by their first steps, once all steps are added
   Sym *nested_bytes;
   bool is_body;     // of a loop
   Progress tracks;  // up to the last step of each
@@ -59,7 +59,7 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order);
 // By the steps so far, or by those being added. Nodes are interned, so one that a kernel builds
 // for itself may be one that a later step stores.
 static inline bool is_stored(const Scheduler *s, const Node *node) {
-  return node->id < s->placed && s->placements[node->id].stored && s->placements[node->id].had_turn;
+  return AT(s->placements, node).stored && AT(s->placements, node).had_turn;
 }
 Sym *node_bytes(Graph *g, const Node *node);
 Buffer *scratch_buffer(Scheduler *s, Sym *bytes);

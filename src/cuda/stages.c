@@ -4,41 +4,13 @@
 
 enum { MOST_HEAD = 9, MOST_TAIL = 3 };
 
-// What the steps do with one buffer of the arena.
-typedef struct {
-  Buffer *buffer;
-  int first, last;
-  BatchLayout layout;
-} Life;
-
-typedef VEC(Life) Lives;
-
-// While this works, a buffer's `last_step` is its place among the lives, from 1.
-static Lives find_lives(Scheduler *s, NodeList order, const Batch *batch) {
-  Lives lives = {0};
-  for (int n = 0; n < s->schedule->steps.count; n++)
-    FOR_EACH (operand, s->schedule->steps.items[n]->operands) {
-      Buffer *buffer = operand->buffer;
-      if (!buffer || buffer->place != IN_ARENA) continue;
-      if (!buffer->last_step) {
-        VEC_PUSH(s->g->arena, lives, {buffer, n, n, BATCH_INSIDE});  // as a kernel's scratch may be
-        buffer->last_step = lives.count;
-      }
-      lives.items[buffer->last_step - 1].last = n;
-    }
-  FOR_EACH (node, order) {
-    const Buffer *buffer = s->placements[(*node)->id].buffer;
-    if (buffer && buffer->last_step)
-      lives.items[buffer->last_step - 1].layout = batch->layouts[(*node)->id];
-  }
-  return lives;
+static bool crosses(const Buffer *buffer, int cut) {
+  return buffer->first_step < cut && buffer->end_step > cut;
 }
 
-static bool crosses(const Life *life, int cut) { return life->first < cut && life->last >= cut; }
-
-static bool may_cut(Lives lives, int cut) {
-  FOR_EACH (life, lives)
-    if (crosses(life, cut) && life->layout == BATCH_INSIDE) return false;
+static bool may_cut(const Scheduler *s, int cut) {
+  FOR_EACH (buffer, s->in_arena)
+    if (crosses(*buffer, cut) && (*buffer)->layout == BATCH_INSIDE) return false;
   return true;
 }
 
@@ -48,43 +20,49 @@ static void mark_sliced(Scheduler *s, Buffer *buffer) {
 }
 
 // Whether a node, or any that its kernel computes on the way, mixes entries.
-static const bool *find_mixing(Scheduler *s, NodeList order, const Batch *batch) {
-  bool *mixes = NEW(s->g->arena, bool, s->placed);
+static NodeSet find_mixing(Scheduler *s, NodeList order, const Batch *batch) {
+  NodeSet mixes = NEW_BY_NODE(s->g, bool);
   FOR_EACH (each, order) {
     const Node *node = *each;
-    mixes[node->id] = batch->mixes[node->id];
+    AT(mixes, node) = AT(batch->mixes, node);
     for (int i = 0; i < node->count; i++)
-      mixes[node->id] |= !is_stored(s, node->in[i]) && mixes[node->in[i]->id];
+      AT(mixes, node) |= !is_stored(s, node->in[i]) && AT(mixes, node->in[i]);
   }
   return mixes;
 }
 
 // It also does if it takes an argument or a result in another order than entry after entry, or a
 // common buffer, which gathers from all entries. Steps with conditions must all see the same sizes.
-static bool step_mixes(const Step *step, const Region *region, const bool *mixes) {
+static bool step_mixes(const Step *step, const Region *region, NodeSet mixes) {
   if (step->condition) return true;
   FOR_EACH (operand, step->operands) {
     const Buffer *buffer = operand->buffer;
     if (buffer && buffer->is_common) return true;
     if (!buffer || (buffer->place != IN_ARGUMENT && buffer->place != IN_RESULT)) continue;
     const NodeList *nodes = buffer->place == IN_RESULT ? &region->results : &region->args;
-    if (mixes[nodes->items[buffer->index]->id]) return true;
+    if (AT(mixes, nodes->items[buffer->index])) return true;
   }
-  return mixes[step->root->id];
+  return AT(mixes, step->root);
 }
 
 // What crosses a cut keeps its memory while other slices pass.
-static void cut_ends(Scheduler *s, Lives lives) {
+static void cut_ends(Scheduler *s, NodeList order) {
   Stages *stages = &s->schedule->stages;
+  FOR_EACH (buffer, s->in_arena) (*buffer)->layout = BATCH_INSIDE;  // as a kernel's scratch may be
+  FOR_EACH (node, order) {
+    Buffer *buffer = AT(s->placements, *node).buffer;
+    if (buffer) buffer->layout = AT(stages->batch->layouts, *node);
+  }
   stages->head_end = (int)min64(stages->head_end, MOST_HEAD);
   stages->tail_start = (int)max64(stages->tail_start, s->schedule->steps.count - MOST_TAIL);
-  while (!may_cut(lives, stages->head_end)) stages->head_end--;
-  while (!may_cut(lives, stages->tail_start)) stages->tail_start++;
-  FOR_EACH (life, lives) {
-    life->buffer->is_early = crosses(life, stages->head_end);
-    life->buffer->is_late = crosses(life, stages->tail_start);
-    if ((life->buffer->is_early || life->buffer->is_late) && life->layout == BATCH_OUTERMOST)
-      mark_sliced(s, life->buffer);
+  while (!may_cut(s, stages->head_end)) stages->head_end--;
+  while (!may_cut(s, stages->tail_start)) stages->tail_start++;
+  FOR_EACH (each, s->in_arena) {
+    Buffer *buffer = *each;
+    buffer->is_early = crosses(buffer, stages->head_end);
+    buffer->is_late = crosses(buffer, stages->tail_start);
+    if ((buffer->is_early || buffer->is_late) && buffer->layout == BATCH_OUTERMOST)
+      mark_sliced(s, buffer);
   }
 }
 
@@ -96,7 +74,7 @@ void find_stages(Scheduler *s, const Region *region, NodeList order, Buffer *con
   int steps = s->schedule->steps.count;
   Stages *stages = &s->schedule->stages;
   *stages = (Stages){batch, steps, 0, is_sliced};
-  const bool *mixes = find_mixing(s, order, batch);
+  NodeSet mixes = find_mixing(s, order, batch);
   for (int n = 0; n < steps; n++) {
     if (!step_mixes(s->schedule->steps.items[n], region, mixes)) continue;
     stages->head_end = (int)min64(stages->head_end, n);
@@ -104,9 +82,9 @@ void find_stages(Scheduler *s, const Region *region, NodeList order, Buffer *con
   }
   for (int i = 0; i < region->args.count; i++) {
     Node *arg = region->args.items[i];
-    is_sliced[i] = batch->layouts[arg->id] == BATCH_OUTERMOST && !mixes[arg->id];
+    is_sliced[i] = AT(batch->layouts, arg) == BATCH_OUTERMOST && !AT(mixes, arg);
     if (is_sliced[i]) mark_sliced(s, buffer_of(s, arg));
   }
   for (int i = 0; i < region->results.count; i++) mark_sliced(s, results[i]);
-  if (stages->tail_start || steps > MOST_HEAD + MOST_TAIL) cut_ends(s, find_lives(s, order, batch));
+  if (stages->tail_start || steps > MOST_HEAD + MOST_TAIL) cut_ends(s, order);
 }

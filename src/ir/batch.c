@@ -90,15 +90,15 @@ const Batch *region_batch(Graph *g, const Region *region) {
   FOR_EACH (result, region->results)
     if (!ir_rank(*result) || !sym_same((*result)->shape.dim[0], f.size)) return NULL;
   NodeList order = region_order(g, region);
-  BatchLayout *layouts = NEW(g->arena, BatchLayout, g->node_count);
-  bool *mixes = NEW(g->arena, bool, g->node_count);
+  Batch batch = {f.size, f.mentions.is_wanted, NEW_BY_NODE(g, BatchLayout), NEW_BY_NODE(g, bool)};
   FOR_EACH (each, order) {
     const Node *node = *each;
     int axis = batch_axis(&f, node);
-    mixes[node->id] = !is_separable(&f, node, axis);
+    AT(batch.mixes, node) = !is_separable(&f, node, axis);
     bool leads = axis >= 0 && sym_is(shape_product(g, &node->shape, 0, axis), 1);
-    layouts[node->id] = axis == NO_AXIS ? BATCH_ABSENT : leads ? BATCH_OUTERMOST : BATCH_INSIDE;
+    AT(batch.layouts, node) = axis == NO_AXIS ? BATCH_ABSENT
+                              : leads         ? BATCH_OUTERMOST
+                                              : BATCH_INSIDE;
   }
-  return arena_copy(g->arena, &(Batch){f.size, f.mentions.is_wanted, layouts, mixes},
-                    sizeof(Batch));
+  return arena_copy(g->arena, &batch, sizeof batch);
 }

@@ -2,7 +2,7 @@
 // the type and shape, and fold. Axes may be negative. ops.def gives each operation's meaning.
 #pragma once
 
-#include "ir/graph.h"
+#include "ir/by_node.h"
 
 // ---- Leaves
 

@@ -92,28 +92,28 @@ Node *ir_pick(Graph *g, Node *several, int result, DType dtype, Shape shape) {
 }
 
 // What `node` stands for inside the body: itself, or a new argument if it is computed outside.
-static Node *capture(Graph *g, Region *body, NodeList *operands, Node **inside, Node *node) {
-  if (inside[node->id]) return inside[node->id];
+static Node *capture(Graph *g, Region *body, NodeList *operands, NodeMap inside, Node *node) {
+  if (AT(inside, node)) return AT(inside, node);
   if (op_info[node->op].class == CLASS_LEAF && node->op != OP_ARG) return node;
   VEC_PUSH(g->arena, *operands, node);
   VEC_PUSH(g->arena, body->args, ir_arg(g, node->dtype, node->shape));
-  return inside[node->id] = body->args.items[body->args.count - 1];
+  return AT(inside, node) = body->args.items[body->args.count - 1];
 }
 
 // Closes `body` over all that does not depend on its arguments, which so stays out of the loop.
 static void close_body(Graph *g, Region *body, NodeList *operands) {
-  NodeList order = region_order(g, body);
-  Node **inside = NEW(g->arena, Node *, g->node_count);
-  bool *varies = NEW(g->arena, bool, g->node_count);
-  FOR_EACH (arg, body->args) inside[(*arg)->id] = *arg, varies[(*arg)->id] = true;
+  NodeList order = region_order_from(g, body, body->args.items[0]->id);
+  NodeMap inside = NEW_BY_NODE(g, Node *);
+  NodeSet varies = NEW_BY_NODE(g, bool);
+  FOR_EACH (arg, body->args) AT(inside, *arg) = *arg, AT(varies, *arg) = true;
   FOR_EACH (each, order) {
     Node *node = *each;
-    for (int i = 0; i < node->count; i++) varies[node->id] |= varies[node->in[i]->id];
-    if (!varies[node->id] || !node->count) continue;
+    for (int i = 0; i < node->count; i++) AT(varies, node) |= AT(varies, node->in[i]);
+    if (!AT(varies, node) || !node->count) continue;
     Node **mapped = NEW(g->arena, Node *, node->count);
     for (int i = 0; i < node->count; i++)
       mapped[i] = capture(g, body, operands, inside, node->in[i]);
-    inside[node->id] = ir_rebuild(g, node, mapped);
+    AT(inside, node) = ir_rebuild(g, node, mapped);
   }
   FOR_EACH (result, body->results) *result = capture(g, body, operands, inside, *result);
 }

@@ -127,18 +127,20 @@ Node *ir_rebuild(Graph *g, const Node *node, Node **operands) {
 
 Region *node_region(const Node *node) { return node->op == OP_LOOP ? node->attrs.loop.body : NULL; }
 
+NodeList region_order(Graph *g, const Region *region) { return region_order_from(g, region, 0); }
+
 // Depth first, without recursion: models can be chains of any length.
-NodeList region_order(Graph *g, const Region *region) {
+NodeList region_order_from(Graph *g, const Region *region, int first_id) {
   typedef struct {
     Node *node;
     int next;
   } Visit;
   VEC(Visit) stack = {0};
   NodeList order = {0};
-  bool *seen = NEW(g->arena, bool, g->node_count);
+  NodeSet seen = NEW_BY_NODE(g, bool);
   FOR_EACH (arg, region->args) {
-    if (!seen[(*arg)->id]) VEC_PUSH(g->arena, order, *arg);
-    seen[(*arg)->id] = true;
+    if (!AT(seen, *arg)) VEC_PUSH(g->arena, order, *arg);
+    AT(seen, *arg) = true;
   }
   Node top = {.count = region->results.count, .in = region->results.items};
   VEC_PUSH(g->arena, stack, {&top, 0});
@@ -150,8 +152,8 @@ NodeList region_order(Graph *g, const Region *region) {
       continue;
     }
     Node *operand = visit->node->in[visit->next++];
-    if (!seen[operand->id]) VEC_PUSH(g->arena, stack, {operand, 0});
-    seen[operand->id] = true;
+    if (operand->id >= first_id && !AT(seen, operand)) VEC_PUSH(g->arena, stack, {operand, 0});
+    AT(seen, operand) = true;
   }
   return order;
 }

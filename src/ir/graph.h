@@ -264,7 +264,8 @@ const char *shape_text(Graph *g, const Shape *shape);  // "[2, 3]", for messages
 
 // The nodes that the results need, each after its operands. It stops at the region's arguments.
 NodeList region_order(Graph *g, const Region *region);
-Region *node_region(const Node *node);  // or NULL
+NodeList region_order_from(Graph *g, const Region *region, int first_id);  // none that is older
+Region *node_region(const Node *node);                                     // or NULL
 
 // The text form. Raises STATUS_INTERNAL from `region_verify` if an invariant is broken.
 void region_print(Graph *g, const Region *region, Text *text);

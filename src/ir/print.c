@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "ir/graph.h"
+#include "ir/by_node.h"
 
 static void print_sym(const Sym *sym, Text *text);
 
@@ -69,10 +69,10 @@ static void print_attributes(const Node *node, Text *text) {
 
 static void print_region(Graph *g, const Region *region, int indent, Text *text) {
   NodeList order = region_order(g, region);
-  int *numbers = NEW(g->arena, int, g->node_count);
+  NodeCounts numbers = NEW_BY_NODE(g, int);
   for (int n = 0; n < order.count; n++) {
     const Node *node = order.items[n];
-    numbers[node->id] = n;
+    AT(numbers, node) = n;
     text_add(text, "%*s%%%d = %s", indent, "", n, op_info[node->op].name);
     if (node->op == OP_NATIVE) text_add(text, " %s", node->attrs.native.name);
     if (node->dtype) {
@@ -80,7 +80,7 @@ static void print_region(Graph *g, const Region *region, int indent, Text *text)
       print_syms(node->shape.dim, ir_rank(node), I64, text);
       text_add(text, "]");
     }
-    for (int i = 0; i < node->count; i++) text_add(text, " %%%d", numbers[node->in[i]->id]);
+    for (int i = 0; i < node->count; i++) text_add(text, " %%%d", AT(numbers, node->in[i]));
     print_attributes(node, text);
     if (node->op == OP_HOST) {
       text_add(text, " {");
@@ -91,7 +91,7 @@ static void print_region(Graph *g, const Region *region, int indent, Text *text)
     if (node_region(node)) print_region(g, node_region(node), indent + 2, text);
   }
   text_add(text, "%*sreturn", indent, "");
-  FOR_EACH (result, region->results) text_add(text, " %%%d", numbers[(*result)->id]);
+  FOR_EACH (result, region->results) text_add(text, " %%%d", AT(numbers, *result));
   text_add(text, "\n");
 }
 

@@ -1,5 +1,6 @@
 // Elementwise nodes in groups, each of which MLX compiles to one kernel. A group has one result and
 // one shape, and numbers reach it as operands: MLX would print them into its source, rounded.
+#include "ir/by_node.h"
 #include "metal/lowering.h"
 
 // Beside the operands, a kernel takes its result, their strides, its shape and its rank.
@@ -19,6 +20,8 @@ typedef struct {
   Node *value;
 } Fact;
 
+typedef BY_NODE(Fact) Facts;
+
 // Those that are one call of MLX, on the GPU.
 static bool can_join(const Node *node) {
   if (op_info[node->op].class != CLASS_MAP || node->dtype == F64) return false;
@@ -28,10 +31,10 @@ static bool can_join(const Node *node) {
          (node->op != OP_DIV || dtype_is_float(node->dtype));
 }
 
-static void find_groups(Graph *g, NodeList order, Fact *facts, int most_operands) {
+static void find_groups(Graph *g, NodeList order, Facts facts, int most_operands) {
   for (int n = order.count - 1; n >= 0; n--) {
     Node *node = order.items[n];
-    Fact *fact = &facts[node->id];
+    Fact *fact = &AT(facts, node);
     if (can_join(node)) {
       Group *group = fact->is_shared ? NULL : fact->wanted_by;
       if (!group || !shape_same(&node->shape, &group->root->shape) || group->steps == MOST_STEPS ||
@@ -41,7 +44,7 @@ static void find_groups(Graph *g, NodeList order, Fact *facts, int most_operands
       fact->group = group;
     }
     for (int i = 0; i < node->count; i++) {
-      Fact *operand = &facts[node->in[i]->id];
+      Fact *operand = &AT(facts, node->in[i]);
       operand->is_shared |=
           !fact->group || (operand->wanted_by && operand->wanted_by != fact->group);
       operand->wanted_by = fact->group;
@@ -50,12 +53,12 @@ static void find_groups(Graph *g, NodeList order, Fact *facts, int most_operands
 }
 
 // See MLX_PROGRAM for the text.
-static Node *program_of(Graph *g, const Group *group, Fact *facts) {
+static Node *program_of(Graph *g, const Group *group, Facts facts) {
   NodeList operands = {0}, values = {0};
   FOR_EACH (member, group->members)
     for (int i = 0; i < (*member)->count; i++) {
       Node *x = (*member)->in[i];
-      Fact *fact = &facts[x->id];
+      Fact *fact = &AT(facts, x);
       if (fact->group == group || fact->place) continue;
       VEC_PUSH(g->arena, operands, x);
       VEC_PUSH(g->arena, values, fact->value);
@@ -66,23 +69,23 @@ static Node *program_of(Graph *g, const Group *group, Fact *facts) {
   FOR_EACH (member, group->members) {
     text_add(&program, "%d %d %d ", (*member)->op, (*member)->dtype, (*member)->count);
     for (int i = 0; i < (*member)->count; i++)
-      text_add(&program, "%d ", facts[(*member)->in[i]->id].place - 1);
-    facts[(*member)->id].place = ++places;
+      text_add(&program, "%d ", AT(facts, (*member)->in[i]).place - 1);
+    AT(facts, *member).place = ++places;
   }
-  FOR_EACH (x, operands) facts[(*x)->id].place = 0;
-  facts[group->root->id].place = 0;
+  FOR_EACH (x, operands) AT(facts, *x).place = 0;
+  AT(facts, group->root).place = 0;
   return ir_node(g, &(Node){OP_NATIVE, group->root->dtype, group->root->shape, values.count,
                             values.items, .attrs.native = {program.chars, MLX_PROGRAM}});
 }
 
 static void group_region(Graph *g, Region *region, int most_operands) {
   NodeList order = region_order(g, region);
-  Fact *facts = NEW(g->arena, Fact, g->node_count);
-  FOR_EACH (result, region->results) facts[(*result)->id].is_shared = true;
+  Facts facts = NEW_BY_NODE(g, Fact);
+  FOR_EACH (result, region->results) AT(facts, *result).is_shared = true;
   find_groups(g, order, facts, most_operands);
   FOR_EACH (each, order) {
     Node *node = *each;
-    Fact *fact = &facts[node->id];
+    Fact *fact = &AT(facts, node);
     g->origin = node->origin;
     if (node_region(node)) group_region(g, node_region(node), most_operands);
     if (fact->group && fact->group->steps > 1) {
@@ -93,11 +96,11 @@ static void group_region(Graph *g, Region *region, int most_operands) {
     Node **operands = NEW(g->arena, Node *, node->count);
     bool changed = false;
     for (int i = 0; i < node->count; i++)
-      changed |= (operands[i] = facts[node->in[i]->id].value) != node->in[i];
+      changed |= (operands[i] = AT(facts, node->in[i]).value) != node->in[i];
     fact->value = changed ? ir_rebuild(g, node, operands) : node;
   }
   NodeList results = {0};
-  FOR_EACH (result, region->results) VEC_PUSH(g->arena, results, facts[(*result)->id].value);
+  FOR_EACH (result, region->results) VEC_PUSH(g->arena, results, AT(facts, *result).value);
   region->results = results;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/stop.h"
+#include "ir/by_node.h"
 #include "mlx/player.h"
 
 enum {
@@ -28,9 +29,9 @@ struct Tape {
   int most_operands;
 };
 
-static int *places_of(Graph *g, const Map *places, Node *const *nodes, int count) {
+static int *places_of(Graph *g, NodeCounts places, Node *const *nodes, int count) {
   int *found = NEW(g->arena, int, count);
-  for (int i = 0; i < count; i++) found[i] = *(int *)map_get(places, &nodes[i]->id, sizeof(int));
+  for (int i = 0; i < count; i++) found[i] = AT(places, nodes[i]);
   return found;
 }
 
@@ -51,20 +52,18 @@ static void note_last_uses(Graph *g, Tape *tape) {
 const Tape *tape_create(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
   Tape *tape = NEW(g->arena, Tape, 1);
-  Map places = {0};
+  NodeCounts places = NEW_BY_NODE(g, int);
   *tape = (Tape){region, order.count, .places = order.count,
                  .entries = NEW(g->arena, Entry, order.count)};
-  for (int n = 0; n < order.count; n++)
-    *map_slot(g->arena, &places, &order.items[n]->id, sizeof(int)) =
-        arena_copy(g->arena, &n, sizeof n);
-  tape->args = places_of(g, &places, region->args.items, region->args.count);
-  tape->results = places_of(g, &places, region->results.items, region->results.count);
+  for (int n = 0; n < order.count; n++) AT(places, order.items[n]) = n;
+  tape->args = places_of(g, places, region->args.items, region->args.count);
+  tape->results = places_of(g, places, region->results.items, region->results.count);
   for (int i = 0; i < region->args.count; i++)
     tape->distinct_args = (int)max64(tape->distinct_args, tape->args[i] + 1);
   for (int n = tape->distinct_args; n < order.count; n++) {
     const Node *node = order.items[n];
     const Region *body = node_region(node);
-    int *operands = places_of(g, &places, node->in, node->count);
+    int *operands = places_of(g, places, node->in, node->count);
     if (node->op == OP_PICK)
       *operands = tape->entries[*operands].first_result + (int)node->attrs.pick.result;
     tape->entries[n] = (Entry){node, operands, body ? tape_create(g, body) : NULL, tape->places};

@@ -35,6 +35,7 @@ typedef struct Value {
   int count;  // 1 for a tensor
   Node **items;
   const HeldSequence *held;  // if set, its tensors come before `items`
+  NodeList *store;           // if set, `items` are its first ones; longer sequences share it
 } Value;
 
 Value tensor_value(Graph *g, Node *node);

@@ -22,10 +22,13 @@ Node *sequence_at(Graph *g, Value sequence, Sym *position) {
 }
 
 Value sequence_append(Graph *g, Value sequence, Node *tensor) {
-  Node **items = NEW(g->arena, Node *, sequence.count + 1);
-  for (int i = 0; i < sequence.count; i++) items[i] = sequence.items[i];
-  items[sequence.count++] = tensor;
-  sequence.items = items;
+  if (!sequence.store || sequence.store->count > sequence.count) {
+    sequence.store = NEW(g->arena, NodeList, 1);
+    for (int i = 0; i < sequence.count; i++) VEC_PUSH(g->arena, *sequence.store, sequence.items[i]);
+  }
+  VEC_PUSH(g->arena, *sequence.store, tensor);
+  sequence.items = sequence.store->items;
+  sequence.count++;
   return sequence;
 }
 

@@ -40,14 +40,14 @@ static bool shift_axes(Graph *g, const Node *node, Attrs *attrs) {
   }
 }
 
-Node *in_all_trips(Graph *g, const Node *loop, const Node *node, Node *const *values) {
+Node *in_all_trips(Graph *g, const Node *loop, const Node *node, NodeMap values) {
   if (ir_rank(node) == MAX_RANK || node->count > 3) return NULL;
   if (node->op == OP_ARG) return argument(g, loop, node);
   if (!node->count) return ir_unsqueeze(g, (Node *)node, 0);
   Node *in[3] = {0},
        proto = {node->op, node->dtype, SHAPE(sym_int(g, 1)), node->count, in, node->attrs};
   for (int i = 0; i < node->count; i++) {
-    if (!(in[i] = values[node->in[i]->id])) return NULL;
+    if (!(in[i] = AT(values, node->in[i]))) return NULL;
     if (!sym_is(ir_dim(g, in[i], 0), 1)) proto.shape.dim[0] = loop->attrs.loop.trips;
   }
   if (node->op == OP_GATHER) return gathered(g, loop, node, in[0], in[1]);

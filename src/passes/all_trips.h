@@ -4,9 +4,9 @@
 
 #include "ir/build.h"
 
-// `values` has those of the body's nodes, by id. Gives NULL if an operand has none, or the
+// `values` has those of the body's nodes. Gives NULL if an operand has none, or the
 // operation has no such form.
-Node *in_all_trips(Graph *g, const Node *loop, const Node *node, Node *const *values);
+Node *in_all_trips(Graph *g, const Node *loop, const Node *node, NodeMap values);
 
 // Whether `x` takes `elements` or more in each trip, though none of its sources does.
 bool outgrows(const Node *x, Node *const *sources, int count, int64_t elements);

@@ -38,7 +38,7 @@ static const char *in_parts(const Naming *n, const char *names) {
   return text_chars(&text);
 }
 
-static bool is_special(const Naming *n, const Node *node) { return n->is_special[node->id]; }
+static bool is_special(const Naming *n, const Node *node) { return AT(n->is_special, node); }
 
 // The names of each axis. A name that reaches over several axes of a special node is split.
 static bool by_axis(Naming *n, Factor x, const char **out_axes) {

@@ -20,7 +20,7 @@ typedef struct Factors {
 
 typedef struct Naming {
   Graph *g;
-  const bool *is_special;  // by node id; it is true for all users of a special node
+  NodeSet is_special;  // it holds all users of a special node
   int count;
   Sym *sizes[MOST_NAMES];
   const char *parts[MOST_NAMES];  // the two names into which one has been split, or NULL

@@ -21,7 +21,7 @@ typedef struct {
   Graph *g;
   Naming naming;
   const Node *loop;
-  Node **values;  // for all trips, by the id of the body's node
+  NodeMap values;  // of the body's nodes, for all trips
   Factor next;
   Factors gates, written;
   Factor target;  // the value of the delta rule, or without a node
@@ -68,7 +68,7 @@ static bool reads(Scan *s, Naming *n, Summation *sum, const Node *state) {
 static bool match_correction(Scan *s, Factor difference, const Node *state) {
   Naming *n = &s->naming;
   Summation recall;
-  if (difference.node->op != OP_SUB || n->is_special[difference.node->in[0]->id]) return false;
+  if (difference.node->op != OP_SUB || AT(n->is_special, difference.node->in[0])) return false;
   s->target = factor_operand(n, difference, 0);
   Factor recalled = factor_operand(n, difference, 1);
   if (!summation_of(n, recalled, &recall) || !reads(s, n, &recall, state) ||
@@ -96,7 +96,7 @@ static bool match_update(Scan *s, const Node *state, int side) {
 // ---- The fused nodes
 
 static Node *placed(const Scan *s, Factor x, const char *order) {
-  Node *value = s->values[x.node->id];
+  Node *value = AT(s->values, x.node);
   return value ? ir_cast(s->g, in_named_order(&s->naming, value, x.names, order), F32) : NULL;
 }
 
@@ -263,7 +263,7 @@ static Node *unless_too_large(const Scan *s, const Node *node) {
   Node *value = in_all_trips(s->g, s->loop, node, s->values), *sources[3];
   if (!value || !node->count || node->op == OP_GATHER || op_info[node->op].class == CLASS_VIEW)
     return value;
-  for (int i = 0; i < node->count; i++) sources[i] = s->values[node->in[i]->id];
+  for (int i = 0; i < node->count; i++) sources[i] = AT(s->values, node->in[i]);
   return outgrows(value, sources, node->count, shape_count_now(&s->next.node->shape)) ? NULL
                                                                                       : value;
 }
@@ -271,11 +271,11 @@ static Node *unless_too_large(const Scan *s, const Node *node) {
 static bool match_body(Scan *s, NodeList order) {
   const Region *body = node_region(s->loop);
   Node *state = body->args.items[1], *next = without_precision_casts(body->results.items[0]);
-  bool *is_special = NEW(s->g->arena, bool, s->g->node_count);
-  is_special[state->id] = true;
+  NodeSet is_special = NEW_BY_NODE(s->g, bool);
+  AT(is_special, state) = true;
   FOR_EACH (node, order)
     for (int i = 0; i < (*node)->count; i++)
-      is_special[(*node)->id] |= is_special[(*node)->in[i]->id];
+      AT(is_special, *node) |= AT(is_special, (*node)->in[i]);
   for (int side = 0; side < 2; side++) {
     *s = (Scan){s->g, {s->g, is_special}, s->loop, s->values};
     s->next = factor_named(&s->naming, next);
@@ -294,20 +294,20 @@ static Node *fuse_scan(Rewriter *r, Node *pick) {
       ir_rank(next) > MOST_STATE_AXES)
     return NULL;
   NodeList order = region_order(g, body);
-  Scan s = {g, .loop = loop, .values = NEW(g->arena, Node *, g->node_count)};
+  Scan s = {g, .loop = loop, .values = NEW_BY_NODE(g, Node *)};
   if (!match_body(&s, order)) return NULL;
   FOR_EACH (node, order)
-    if (!s.naming.is_special[(*node)->id]) s.values[(*node)->id] = unless_too_large(&s, *node);
+    if (!AT(s.naming.is_special, *node)) AT(s.values, *node) = unless_too_large(&s, *node);
   FOR_EACH (node, order) {
-    if (!s.naming.is_special[(*node)->id]) continue;
+    if (!AT(s.naming.is_special, *node)) continue;
     Node *value = unless_too_large(&s, *node);
-    s.values[(*node)->id] = value ? value : match_read(&s, *node);
+    AT(s.values, *node) = value ? value : match_read(&s, *node);
   }
   for (int i = 1; i < body->results.count; i++)
-    if (!s.values[body->results.items[i]->id]) return NULL;
+    if (!AT(s.values, body->results.items[i])) return NULL;
   if (!s.last_state) return NULL;
   int64_t result = pick->attrs.pick.result;
-  return result ? ir_broadcast(g, s.values[body->results.items[result]->id], pick->shape)
+  return result ? ir_broadcast(g, AT(s.values, body->results.items[result]), pick->shape)
                 : ir_cast(g, s.last_state, pick->dtype);
 }
 

@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
   Graph *g;
-  Fact *facts;
+  BY_NODE(Fact) facts;
   NodeList values;
   VEC(uint64_t) keys;
 } Hoister;
@@ -53,7 +53,7 @@ static Fact examine(const Hoister *h, const Node *node) {
   for (int i = 0; i < node->count; i++) {
     // What is widened only to be summed may outgrow its weights, as it is not kept.
     bool is_summed_wide = node->op == OP_REDUCE && node->in[i]->op == OP_CAST;
-    const Fact *operand = &h->facts[(is_summed_wide ? node->in[i]->in[0] : node->in[i])->id];
+    const Fact *operand = &AT(h->facts, (is_summed_wide ? node->in[i]->in[0] : node->in[i]));
     if (!operand->constant) return (Fact){0};
     fact.weight_bytes = min64(fact.weight_bytes + operand->weight_bytes, MAX_ELEMENTS);
     fact.key = hash_word(fact.key, operand->key);
@@ -63,11 +63,11 @@ static Fact examine(const Hoister *h, const Node *node) {
 }
 
 static void want(Hoister *h, Node *node) {
-  if (!h->facts[node->id].constant) return;
+  if (!AT(h->facts, node).constant) return;
   // Back ends read these views in place.
   while (node->op == OP_RESHAPE || node->op == OP_BROADCAST || node->op == OP_SLICE)
     node = node->in[0];
-  Fact *fact = &h->facts[node->id];
+  Fact *fact = &AT(h->facts, node);
   if (fact->wanted || !fact->weight_bytes || node->op == OP_CONST) return;
   fact->wanted = true;
   VEC_PUSH(h->g->arena, h->values, node);
@@ -78,7 +78,7 @@ static void find_values(Hoister *h, const Region *region) {
   NodeList order = region_order(h->g, region);
   FOR_EACH (each, order) {
     Node *node = *each;
-    Fact *fact = &h->facts[node->id];
+    Fact *fact = &AT(h->facts, node);
     if (!fact->constant) *fact = examine(h, node);
     for (int i = 0; !fact->constant && i < node->count; i++) want(h, node->in[i]);
     if (node_region(node)) find_values(h, node_region(node));
@@ -91,25 +91,25 @@ static void replace_values(Hoister *h, Region *region) {
   NodeList order = region_order(h->g, region);
   FOR_EACH (each, order) {
     Node *node = *each;
-    Fact *fact = &h->facts[node->id];
+    Fact *fact = &AT(h->facts, node);
     if (fact->value) continue;
     if (node_region(node)) replace_values(h, node_region(node));
     Node **operands = NEW(h->g->arena, Node *, node->count);
-    for (int i = 0; i < node->count; i++) operands[i] = h->facts[node->in[i]->id].value;
+    for (int i = 0; i < node->count; i++) operands[i] = AT(h->facts, node->in[i]).value;
     fact->value = node->count ? ir_rebuild(h->g, node, operands) : node;
   }
-  FOR_EACH (result, region->results) *result = h->facts[(*result)->id].value;
+  FOR_EACH (result, region->results) *result = AT(h->facts, *result).value;
 }
 
 void pass_hoist(Graph *g, Region *region, ComputeConstants *compute, void *context) {
-  Hoister h = {.g = g, .facts = NEW(g->arena, Fact, g->node_count)};
+  Hoister h = {.g = g, .facts = NEW_BY_NODE(g, Fact)};
   find_values(&h, region);
   if (!h.values.count) return;
   Constant **constants = NEW(g->arena, Constant *, h.values.count);
   compute(context, h.values, h.keys.items, constants);
   for (int i = 0; i < h.values.count; i++) {
     const Node *value = h.values.items[i];
-    h.facts[value->id].value = ir_constant(g, value->dtype, value->shape, constants[i]);
+    AT(h.facts, value).value = ir_constant(g, value->dtype, value->shape, constants[i]);
   }
   replace_values(&h, region);
   region_verify(g, region);

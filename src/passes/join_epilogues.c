@@ -6,8 +6,8 @@
 enum { MOST_PARTS = 8, MOST_DEPTH = 8 };
 
 typedef struct {
-  NodeList *users;      // by node id; a result of the region counts as NULL
-  Node **replacements;  // by node id
+  BY_NODE(NodeList) users;  // a result of the region counts as NULL
+  NodeMap replacements;
 } Joiner;
 
 // One node for each part of a layer's columns.
@@ -74,7 +74,7 @@ static Node *join_side(Graph *g, const Parts *parts, int depth) {
 // The user that takes the layer's columns from `start` on, and all of its other axes.
 static Node *part_from(const Joiner *j, const Node *layer, const Sym *start) {
   int last = ir_rank(layer) - 1;
-  FOR_EACH (each, j->users[layer->id]) {
+  FOR_EACH (each, AT(j->users, layer)) {
     Node *slice = *each;
     bool fits = slice && slice->op == OP_SLICE && sym_same(slice->attrs.slice.start[last], start);
     for (int i = 0; fits && i <= last; i++)
@@ -87,7 +87,7 @@ static Node *part_from(const Joiner *j, const Node *layer, const Sym *start) {
 
 static bool find_parts(Graph *g, const Joiner *j, const Node *layer, Parts *out_parts) {
   Sym *start = sym_int(g, 0);
-  out_parts->count = j->users[layer->id].count;
+  out_parts->count = AT(j->users, layer).count;
   if (out_parts->count < 2 || out_parts->count > MOST_PARTS) return false;
   for (int i = 0; i < out_parts->count; i++) {
     if (!(out_parts->nodes[i] = part_from(j, layer, start))) return false;
@@ -100,7 +100,7 @@ static bool find_parts(Graph *g, const Joiner *j, const Node *layer, Parts *out_
 static bool find_sole_users(const Joiner *j, const Parts *parts, Parts *out_users) {
   *out_users = *parts;
   for (int i = 0; i < parts->count; i++) {
-    const NodeList *users = &j->users[parts->nodes[i]->id];
+    const NodeList *users = &AT(j->users, parts->nodes[i]);
     Node *user = out_users->nodes[i] = users->items[0];
     if (users->count > 1 || !user || !shape_same(&user->shape, &parts->nodes[i]->shape))
       return false;
@@ -118,7 +118,7 @@ static bool join_layer(Graph *g, const Joiner *j, Node *layer) {
   if (whole == layer) return false;
   Sym *start = sym_int(g, 0);
   for (int i = 0; i < parts.count; i++) {
-    j->replacements[parts.nodes[i]->id] = ir_slice(g, whole, -1, start, parts.widths[i], 1);
+    AT(j->replacements, parts.nodes[i]) = ir_slice(g, whole, -1, start, parts.widths[i], 1);
     start = sym_add(g, start, parts.widths[i]);
   }
   return true;
@@ -126,12 +126,11 @@ static bool join_layer(Graph *g, const Joiner *j, Node *layer) {
 
 void join_epilogues(Graph *g, Region *region) {
   NodeList order = region_order(g, region);
-  int count = g->node_count;
-  Joiner j = {NEW(g->arena, NodeList, count), NEW(g->arena, Node *, count)};
+  Joiner j = {NEW_BY_NODE(g, NodeList), NEW_BY_NODE(g, Node *)};
   FOR_EACH (node, order)
-    for (int i = 0; i < (*node)->count; i++) VEC_PUSH(g->arena, j.users[(*node)->in[i]->id], *node);
-  FOR_EACH (result, region->results) VEC_PUSH(g->arena, j.users[(*result)->id], NULL);
+    for (int i = 0; i < (*node)->count; i++) VEC_PUSH(g->arena, AT(j.users, (*node)->in[i]), *node);
+  FOR_EACH (result, region->results) VEC_PUSH(g->arena, AT(j.users, *result), NULL);
   bool has_joined = false;
   FOR_EACH (node, order) has_joined |= join_layer(g, &j, *node);
-  if (has_joined) substitute(g, region, j.replacements, count);
+  if (has_joined) substitute(g, region, j.replacements);
 }

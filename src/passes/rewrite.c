@@ -4,16 +4,9 @@
 // of rules that keep finding work.
 enum { MAX_ROUNDS = 12, MAX_RULES_PER_NODE = 8 };
 
-int use_count(const Rewriter *r, const Node *node) {
-  return node->id < r->uses.count && r->uses.items[node->id] ? r->uses.items[node->id] : 1;
-}
+int use_count(const Rewriter *r, const Node *node) { return (int)max64(AT(r->uses, node), 1); }
 
 bool used_once(const Rewriter *r, const Node *node) { return use_count(r, node) == 1; }
-
-static void add_uses(Rewriter *r, const Node *node, int count) {
-  while (r->uses.count <= node->id) VEC_PUSH(r->g->arena, r->uses, 0);
-  r->uses.items[node->id] += count;
-}
 
 static Node *apply_rules(Rewriter *r, const Rule *rules, Node *node) {
   int applied = 0;
@@ -34,12 +27,12 @@ static Node *apply_rules(Rewriter *r, const Rule *rules, Node *node) {
 static bool rewrite_round(Rewriter *r, Region *region, const Rule *rules) {
   Graph *g = r->g;
   NodeList order = region_order(g, region);
-  Node **replaced = NEW(g->arena, Node *, g->node_count);
-  r->uses.count = 0;
-  FOR_EACH (result, region->results) add_uses(r, *result, 1);
+  NodeMap replaced = NEW_BY_NODE(g, Node *);
+  r->uses = (NodeCounts)NEW_BY_NODE(g, int);
+  FOR_EACH (result, region->results) AT(r->uses, *result)++;
   FOR_EACH (each, order)
     for (int i = 0; i < (*each)->count; i++)
-      if (!i || (*each)->in[i] != (*each)->in[i - 1]) add_uses(r, (*each)->in[i], 1);
+      if (!i || (*each)->in[i] != (*each)->in[i - 1]) AT(r->uses, (*each)->in[i])++;
 
   bool changed = false;
   NodeList operands = {0};
@@ -48,17 +41,18 @@ static bool rewrite_round(Rewriter *r, Region *region, const Rule *rules) {
     g->origin = old->origin;
     if (node_region(old)) rewrite(g, node_region(old), rules, r->context);
     operands.count = 0;
-    for (int i = 0; i < old->count; i++) VEC_PUSH(g->arena, operands, replaced[old->in[i]->id]);
+    for (int i = 0; i < old->count; i++) VEC_PUSH(g->arena, operands, AT(replaced, old->in[i]));
     // Also with the same operands: guards recorded since may have made the node simpler.
     if (old->count) node = ir_rebuild(g, old, operands.items);
-    replaced[old->id] = node = apply_rules(r, rules, node);
+    AT(replaced, old) = node = apply_rules(r, rules, node);
     if (node == old) continue;
     // A node that simplifies to its operand hands its users over.
     bool is_operand = old->count && node == operands.items[0];
-    add_uses(r, node, use_count(r, old) - is_operand);
+    int uses = use_count(r, old) - is_operand;
+    AT(r->uses, node) += uses;
     changed = true;
   }
-  FOR_EACH (result, region->results) *result = replaced[(*result)->id];
+  FOR_EACH (result, region->results) *result = AT(replaced, *result);
   return changed;
 }
 

@@ -6,7 +6,7 @@
 typedef struct Rewriter {
   Graph *g;
   void *context;  // the pass's own
-  VEC(int) uses;
+  NodeCounts uses;
 } Rewriter;
 
 #define ANY_OP OP_COUNT

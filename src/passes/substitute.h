@@ -1,8 +1,8 @@
 // Rewriting that replaces several nodes together, which a rule cannot.
 #pragma once
 
-#include "ir/graph.h"
+#include "ir/by_node.h"
 
-// Puts `replacements[id]`, where set, in the place of each node with an id below `count`, also
-// among the operands of replacements. None of those may need the node that it replaces.
-void substitute(Graph *g, Region *region, Node *const *replacements, int count);
+// Puts its replacement in the place of each node that has one, also among the operands of
+// replacements. None of those may need the node that it replaces.
+void substitute(Graph *g, Region *region, NodeMap replacements);

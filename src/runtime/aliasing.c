@@ -1,5 +1,6 @@
 // Which results may be computed in the memory of an argument, as when a cache is both past and
 // present.
+#include "ir/by_node.h"
 #include "ir/causal_conv.h"
 #include "ir/gated_delta.h"
 #include "runtime/backend.h"
@@ -14,23 +15,24 @@ static const Node *overwritten_operand(const Node *node) {
   return operand < 0 ? NULL : node->in[operand];
 }
 
-static int overwritten_arg(const Region *region, const int *users, const Node *node) {
+static int overwritten_arg(const Region *region, NodeCounts users, const Node *node) {
   bool is_updated = false;
   for (; node->op != OP_ARG; node = overwritten_operand(node)) {
-    if (!overwritten_operand(node) || (is_updated && users[node->id] > 1)) return -1;
+    if (!overwritten_operand(node) || (is_updated && AT(users, node) > 1)) return -1;
     is_updated |= node->op != OP_RESHAPE;
   }
-  for (int i = 0; users[node->id] == 1 && i < region->args.count; i++)
+  for (int i = 0; AT(users, node) == 1 && i < region->args.count; i++)
     if (region->args.items[i] == node) return i;
   return -1;
 }
 
 const int *overwritten_args(Graph *g, const Region *region) {
   NodeList order = region_order(g, region);
-  int *users = NEW(g->arena, int, g->node_count), *args = NEW(g->arena, int, region->results.count);
+  NodeCounts users = NEW_BY_NODE(g, int);
+  int *args = NEW(g->arena, int, region->results.count);
   FOR_EACH (node, order)
-    for (int i = 0; i < (*node)->count; i++) users[(*node)->in[i]->id]++;
-  FOR_EACH (result, region->results) users[(*result)->id]++;
+    for (int i = 0; i < (*node)->count; i++) AT(users, (*node)->in[i])++;
+  FOR_EACH (result, region->results) AT(users, *result)++;
   for (int i = 0; i < region->results.count; i++)
     args[i] = overwritten_arg(region, users, region->results.items[i]);
   return args;

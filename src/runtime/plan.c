@@ -121,13 +121,13 @@ static void compute_constants(void *context, NodeList values, const uint64_t *ke
 static void set_arguments(Plan *plan, bool used_only) {
   Graph *g = &plan->graph;
   plan->region.args.count = plan->arg_tensors.count = 0;
-  bool *used = NEW(g->arena, bool, g->node_count);
+  NodeSet used = NEW_BY_NODE(g, bool);
   NodeList order = region_order(g, &plan->region);
-  FOR_EACH (node, order) used[(*node)->id] = true;
+  FOR_EACH (node, order) AT(used, *node) = true;
   for (int i = 0; i < plan->tensors.count + plan->supplied.count; i++) {
     Node *arg = i < plan->tensors.count ? plan->tensors.items[i].arg
                                         : plan->supplied.items[i - plan->tensors.count];
-    if (!arg || (used_only && !used[arg->id])) continue;
+    if (!arg || (used_only && !AT(used, arg))) continue;
     VEC_PUSH(g->arena, plan->region.args, arg);
     VEC_PUSH(g->arena, plan->arg_tensors, i);
   }

@@ -170,3 +170,11 @@ def test_only_the_maker_of_a_sequence_output_stays_out(random):
     ours = session(proto, fallback=True)
     assert partitions(ours) == 1
     np.testing.assert_array_equal(ours.run(None, feed)[0], reference(proto).run(None, feed)[0])
+
+
+def test_sequences_that_grow_from_one_stay_apart(random):
+    nodes = [node("SequenceConstruct", "a", "one"), node("SequenceInsert", "one b", "two")]
+    for name, operands in {"x": "two a", "y": "two b", "z": "two b front"}.items():
+        nodes += [node("SequenceInsert", operands, f"{name}s")]
+    nodes += [node("ConcatFromSequence", f"{name}s", name, axis=0) for name in "xyz"]
+    check(nodes, [{"a": normal(random, 2), "b": normal(random, 3)}], "x y z", {"front": np.array(0)})

@@ -94,7 +94,7 @@ static void define_layer(Kernel *k, const Product *p) {
   kernel_define(k, "SUMS_ROWS", "%d", k->asks_for_provided);
 }
 
-static int users_of(const Kernel *k, const Node *node) { return k->s->placements[node->id].users; }
+static int users_of(const Kernel *k, const Node *node) { return AT(k->s->placements, node).users; }
 
 static void run_only_if(Kernel *k, const Node *stored, Sym *condition) {
   const Fusion *fusion = fusion_of(k->s, stored);
