@@ -9,6 +9,12 @@ const char *declare(Emitter *e, const char *type, const char *value) {
   return name;
 }
 
+static const char *size_text(Emitter *e, Sym *size) {
+  size = sym_resolve(size);
+  if (sym_is_constant(size)) return FORMAT(e, "(Index)%" PRId64, size->value);
+  return FORMAT(e, "(Index)%s", kernel_word(e->k, number_operand(size)));
+}
+
 static const char *atom_text(Emitter *e, const Atom *atom) {
   if (atom->name) return atom->name;
   const char *known = map_get(&e->body->atoms, &atom->id, sizeof atom->id);
@@ -16,16 +22,21 @@ static const char *atom_text(Emitter *e, const Atom *atom) {
   const char *value = index_text(e, atom->a);
   if (atom->b)
     value =
-        FORMAT(e, "(%s) %c %s", value, atom->kind == ATOM_DIV ? '/' : '%', index_text(e, atom->b));
+        FORMAT(e, "(%s) %c %s", value, atom->kind == ATOM_DIV ? '/' : '%', size_text(e, atom->b));
   const char *name = declare(e, "Index", value);
   *map_slot(e->g->arena, &e->body->atoms, &atom->id, sizeof atom->id) = (void *)name;
   return name;
 }
 
+static const char *offset_text(Emitter *e, Sym *offset) {
+  if (!e->passes_offsets || sym_is(offset, 0) || e->k->step->operands.count > MAX_OPERANDS / 2)
+    return size_text(e, offset);
+  return FORMAT(e, "(Index)%s", kernel_own_word(e->k, offset));
+}
+
 const char *index_text(Emitter *e, Sym *index) {
   index = sym_resolve(index);
-  if (sym_is_constant(index)) return FORMAT(e, "(Index)%" PRId64, index->value);
-  if (!index->varies) return FORMAT(e, "(Index)%s", kernel_word(e->k, number_operand(index)));
+  if (!index->varies) return offset_text(e, index);
   Text sum = {.arena = e->g->arena};
   Sym *fixed = sym_int(e->g, 0);
   for (int i = 0; i < index->count; i++) {
@@ -36,10 +47,10 @@ const char *index_text(Emitter *e, Sym *index) {
       if (!(*atom)->varies) *next++ = *atom;
     }
     Sym *size = sym_of_terms(e->g, &stride, 1);
-    if (indices.length) text_add(&sum, "%s%s + ", index_text(e, size), indices.chars);
+    if (indices.length) text_add(&sum, "%s%s + ", size_text(e, size), indices.chars);
     if (!indices.length) fixed = sym_add(e->g, fixed, size);
   }
-  return FORMAT(e, "%s%s", text_chars(&sum), index_text(e, fixed));
+  return FORMAT(e, "%s%s", text_chars(&sum), offset_text(e, fixed));
 }
 
 Sym *lane_group(Emitter *e, Sym *index) {
@@ -63,7 +74,7 @@ static Sym *shift_inside(Emitter *e, const Axis *axis, Sym *coordinate, Position
   bool by_group = group && before && inside;
   if (!by_group) group = coordinate, before = axis->before, inside = axis->inside;
   const char *shifted = declare(e, "Index", index_text(e, sym_sub(g, group, before)));
-  const char *fits = declare(e, "bool", FORMAT(e, "%s < %s", shifted, index_text(e, inside)));
+  const char *fits = declare(e, "bool", FORMAT(e, "%s < %s", shifted, size_text(e, inside)));
   position->inside = position->inside ? FORMAT(e, "%s && %s", position->inside, fits) : fits;
   Sym *valid = sym_index(g, declare(e, "Index", FORMAT(e, "%s ? %s : 0", fits, shifted)), inside);
   return by_group ? sym_add(g, sym_mul(g, valid, lanes), e->lane) : valid;
@@ -109,9 +120,17 @@ static void aligned_axes(Graph *g, const Node *node, const Node *operand, Axis *
   }
 }
 
+// As in an unrolled loop, or behind stacked weights. Literal offsets would give each its own
+// kernel.
+static bool is_one_of_many_slices(const Scheduler *s, const Node *node) {
+  enum { FEW_USERS = 8 };
+  return node->op == OP_SLICE && AT(s->placements, node->in[0]).users > FEW_USERS;
+}
+
 Sym *operand_index(Emitter *e, const Node *node, const Node *operand, Sym *index) {
   Graph *g = e->g;
   if (node->op == OP_RESHAPE) return index;
+  e->passes_offsets |= is_one_of_many_slices(e->k->s, node);
   Axis axes[MAX_RANK], source[MAX_RANK];
   Sym *offset = sym_int(g, 0);
   aligned_axes(g, node, operand, axes);

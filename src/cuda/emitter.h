@@ -24,7 +24,8 @@ typedef struct Emitter {
   Map kept_names, waiting;
   Sym *lane;
   int lanes, names;
-  const Node *given;  // the function takes its elements as `in`
+  const Node *given;    // the function takes its elements as `in`
+  bool passes_offsets;  // the constant terms of indices are arguments
 } Emitter;
 
 #define FORMAT(e, ...) arena_format((e)->g->arena, __VA_ARGS__)
