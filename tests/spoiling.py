@@ -1,6 +1,8 @@
 """Makes a valid model or feed invalid, or at least strange, in one place."""
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
 
 import onnx
 from onnx import AttributeProto, numpy_helper
@@ -82,3 +84,13 @@ def spoiled_model(random, proto):
     elif inputs := _pick(random, nodes).input:
         inputs[random.integers(len(inputs))] = _pick(random, ["", *inputs])
     return proto
+
+
+def is_refused(call, *arguments, **options):
+    """Anything but a result or a clear error fails the test, as a crash does."""
+    try:
+        call(*arguments, **options)
+    except (Fail, InvalidArgument, InvalidGraph, Unimplemented) as error:
+        assert "MLX:" not in str(error) and "CUDA error" not in str(error), "bad input was passed on"
+        return True
+    return False
