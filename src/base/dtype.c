@@ -148,3 +148,10 @@ Scalar scalar_lowest(DType dtype) {
   if (dtype_is_float(dtype)) return scalar_of_double(-INFINITY);
   return dtype_is_signed(dtype) ? ~scalar_highest(dtype) : 0;
 }
+
+int64_t scalar_order(Scalar scalar, DType dtype) {
+  if (dtype == U64) return scalar ^ INT64_MIN;
+  if (!dtype_is_float(dtype)) return scalar;
+  if (isnan(scalar_as_double(scalar))) return INT64_MAX;
+  return scalar < 0 ? INT64_MIN - scalar : scalar;
+}

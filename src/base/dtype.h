@@ -71,3 +71,5 @@ Scalar scalar_load(const void *elements, DType dtype, int64_t index);
 void scalar_store(void *elements, DType dtype, int64_t index, Scalar scalar);
 Scalar scalar_lowest(DType dtype);  // an infinity for floats
 Scalar scalar_highest(DType dtype);
+// An integer that sorts as the element does. Both zeros are one value, and so are all NaNs, last.
+int64_t scalar_order(Scalar scalar, DType dtype);

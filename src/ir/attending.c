@@ -2,12 +2,6 @@
 
 #include <math.h>
 
-Node *require_rank(Graph *g, Node *x, int rank, const char *name) {
-  if (ir_rank(x) != rank)
-    ir_fail(g, "%s has shape %s, but must have %d axes", name, shape_text(g, &x->shape), rank);
-  return x;
-}
-
 Node *swap_heads(Graph *g, Node *x) {
   return ir_move_axis(g, require_rank(g, x, 4, "a tensor of heads"), 1, 2);
 }

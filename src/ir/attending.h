@@ -4,8 +4,6 @@
 
 #include "ir/fused.h"
 
-// Raises unless `x`, which the message calls `name`, has this rank.
-Node *require_rank(Graph *g, Node *x, int rank, const char *name);
 // Between our layout and that of caches, [batch, heads, length, size].
 Node *swap_heads(Graph *g, Node *x);
 // From our layout to [batch, groups, heads / groups, length, size], widened.

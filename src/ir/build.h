@@ -54,6 +54,7 @@ MUST_USE Status check_failure(const char *what, int64_t value, int64_t limit);
 // ---- Views and data movement
 
 Node *ir_reshape(Graph *g, Node *x, Shape shape);
+Node *ir_reshape_named(Graph *g, Node *x, Shape shape, const char *name);  // for the message
 Node *ir_flatten(Graph *g, Node *x, int from, int to);  // axes from..to-1 as one; none add a 1
 Node *ir_unsqueeze(Graph *g, Node *x, int64_t axis);
 Node *ir_squeeze(Graph *g, Node *x, uint32_t axes);  // a bit set

@@ -10,9 +10,12 @@ static Node view_of(Op op, Node **x, Shape shape) {
   return (Node){.op = op, .dtype = (*x)->dtype, .shape = shape, .count = 1, .in = x};
 }
 
-Node *ir_reshape(Graph *g, Node *x, Shape shape) {
+Node *ir_reshape(Graph *g, Node *x, Shape shape) { return ir_reshape_named(g, x, shape, ""); }
+
+Node *ir_reshape_named(Graph *g, Node *x, Shape shape, const char *name) {
   if (shape_count_now(&shape) != shape_count_now(&x->shape))
-    ir_fail(g, "cannot reshape %s to %s", shape_text(g, &x->shape), shape_text(g, &shape));
+    ir_fail(g, "cannot reshape %s%s%s to %s", name, *name ? " of shape " : "",
+            shape_text(g, &x->shape), shape_text(g, &shape));
   guard_equal(g, ir_size(g, x), shape_product(g, &shape, 0, shape.rank));
   Node proto = view_of(OP_RESHAPE, &x, shape);
   return ir_node(g, &proto);

@@ -24,7 +24,7 @@ static Node *samples_at(Graph *g, const CausalConv *c, const Ragged *r, Node *se
   Node *origin =
       ir_select(g, ir_with(g, OP_LT, offsets, 0), ir_add(g, held, ir_sym(g, I64, ir_dim(g, x, 0))),
                 ir_gather(g, r->starts, sequences, 0));
-  return ir_gather(g, all, clamp_below(g, ir_add(g, origin, offsets), ir_dim(g, all, 0)), 0);
+  return ir_gather(g, all, clamp_index(g, ir_add(g, origin, offsets), ir_dim(g, all, 0)), 0);
 }
 
 Node *causal_windows(Graph *g, const CausalConv *c) {

@@ -48,13 +48,6 @@ Node *decompose_group(Graph *g, Node *pick) {
   return ir_flatten(g, ir_reduce(g, OP_ADD, is_below, axis_bit(1)), 0, 2);
 }
 
-static Node *in_shape(Graph *g, Node *x, DType dtype, Shape shape, const char *name) {
-  if (!guard_equal(g, ir_size(g, x), shape_product(g, &shape, 0, shape.rank)))
-    ir_fail(g, "the experts' %s have shape %s, which does not fill %s", name,
-            shape_text(g, &x->shape), shape_text(g, &shape));
-  return ir_reshape(g, ir_cast(g, x, dtype), shape);
-}
-
 Node *ir_expert_linear(Graph *g, ExpertLinear p) {
   PackedWeight w = p.weight;
   DType dtype = p.x->dtype;
@@ -66,11 +59,12 @@ Node *ir_expert_linear(Graph *g, ExpertLinear p) {
   int count = 3;
   if (w.bits) {
     Shape shape = SHAPE(experts, n, sym_ceil_div(g, depth, sym_int(g, w.block)));
-    in[count++] = in_shape(g, w.scales, dtype, shape, "scales");
+    in[count++] = ir_reshape_named(g, ir_cast(g, w.scales, dtype), shape, "scales");
     shape.dim[2] = sym_ceil_div(g, shape.dim[2], sym_int(g, 8 / w.bits));
-    if (w.zeros) in[count++] = in_shape(g, w.zeros, U8, shape, "zero points");
+    if (w.zeros) in[count++] = ir_reshape_named(g, ir_cast(g, w.zeros, U8), shape, "zero points");
   }
-  if (p.bias) in[count++] = in_shape(g, p.bias, dtype, SHAPE(experts, n), "biases");
+  if (p.bias)
+    in[count++] = ir_reshape_named(g, ir_cast(g, p.bias, dtype), SHAPE(experts, n), "biases");
   if (p.routing.bounds) in[count++] = p.routing.bounds;
   Node proto = {OP_EXPERT_LINEAR,
                 dtype,

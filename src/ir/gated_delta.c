@@ -6,12 +6,6 @@
 // A decay for each key channel needs chunk x chunk x key size elements at a time.
 enum { CHUNK = 32, CHUNK_WITH_CHANNEL_DECAY = 16 };
 
-static void require_shape(Graph *g, const Node *x, Shape shape, const char *name) {
-  if (!shape_guard_equal(g, &x->shape, &shape))
-    ir_fail(g, "%s has shape %s in place of %s", name, shape_text(g, &x->shape),
-            shape_text(g, &shape));
-}
-
 static void require_heads(Graph *g, const Node *x, Sym *heads) {
   if (guard_is(g, ir_dim(g, x, 2), 0) || !guard_is(g, sym_mod(g, heads, ir_dim(g, x, 2)), 0))
     ir_fail(g, "the heads of shape %s do not divide %lld", shape_text(g, &x->shape),

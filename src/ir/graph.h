@@ -259,6 +259,9 @@ bool shape_is_empty(const Shape *shape);      // of a node, it is the same in ev
 int64_t shape_count_now(const Shape *shape);  // in the run being traced: for heuristics only
 int64_t shape_eval(const Shape *shape, Bindings *bindings, int64_t *out_dims);  // gives the count
 const char *shape_text(Graph *g, const Shape *shape);  // "[2, 3]", for messages
+// These give `x`, or raise with a message that calls it `name`.
+Node *require_rank(Graph *g, Node *x, int rank, const char *name);
+Node *require_shape(Graph *g, Node *x, Shape shape, const char *name);
 
 // ---- Traversal
 

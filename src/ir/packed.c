@@ -1,23 +1,18 @@
 #include "ir/packed.h"
 
-static Node *in_shape(Graph *g, Node *x, Sym *rows, Sym *columns, const char *name) {
-  Shape shape = SHAPE(rows, columns);
-  if (!guard_equal(g, ir_size(g, x), sym_mul(g, rows, columns)))
-    ir_fail(g, "the weight's %s have shape %s, which does not fill %s", name,
-            shape_text(g, &x->shape), shape_text(g, &shape));
-  return ir_reshape(g, x, shape);
-}
-
 Node *ir_packed_linear(Graph *g, Node *x, PackedWeight w, Node *bias) {
   Sym *n = ir_dim(g, w.bytes, 0), *blocks = sym_ceil_div(g, ir_dim(g, x, -1), sym_int(g, w.block));
-  Node *in[5] = {x, in_shape(g, w.bytes, n, sym_times(g, blocks, w.block * w.bits / 8), "bytes"),
-                 in_shape(g, ir_cast(g, w.scales, x->dtype), n, blocks, "scales")};
+  Node *in[5] = {x,
+                 ir_reshape_named(g, w.bytes, SHAPE(n, sym_times(g, blocks, w.block * w.bits / 8)),
+                                  "the weight's bytes"),
+                 ir_reshape_named(g, ir_cast(g, w.scales, x->dtype), SHAPE(n, blocks), "scales")};
   int count = 3;
   if (w.zeros && w.zeros->dtype == U8) {
     Sym *bytes = sym_ceil_div(g, blocks, sym_int(g, 8 / w.bits));
-    in[count++] = in_shape(g, w.zeros, n, bytes, "zero points");
+    in[count++] = ir_reshape_named(g, w.zeros, SHAPE(n, bytes), "zero points");
   } else if (w.zeros) {
-    in[count++] = in_shape(g, ir_cast(g, w.zeros, x->dtype), n, blocks, "zero points");
+    in[count++] =
+        ir_reshape_named(g, ir_cast(g, w.zeros, x->dtype), SHAPE(n, blocks), "zero points");
   }
   if (bias) in[count++] = ir_broadcast(g, ir_cast(g, bias, x->dtype), SHAPE(n));
   Shape shape = x->shape;

@@ -1,32 +1,10 @@
 #include "ir/ragged.h"
 
-Node *clamp_below(Graph *g, Node *x, Sym *limit) {
-  return ir_binary(g, OP_MIN, ir_with(g, OP_MAX, x, 0),
-                   ir_sym(g, x->dtype, sym_plus(g, limit, -1)));
-}
-
-Node *check_count(Graph *g, Node *count, Sym *most, const char *what) {
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), count),
-                       ir_binary(g, OP_LE, count, ir_sym(g, I64, most)));
-  return ir_check(g, count, ok, 0, what, most);
-}
-
-Node *rows_of_entries(Graph *g, Node *x, Node *rows) {
-  Sym *length = ir_dim(g, x, 1);
-  Node *starts = ir_mul(g, ir_iota_along(g, I64, ir_dim(g, x, 0), 0, 2), ir_sym(g, I64, length));
-  return ir_gather(g, ir_flatten(g, x, 0, 2), ir_add(g, starts, clamp_below(g, rows, length)), 0);
-}
-
-Node *zero_unless(Graph *g, Node *condition, Node *x) {
-  while (ir_rank(condition) < ir_rank(x)) condition = ir_unsqueeze(g, condition, -1);
-  return ir_select(g, condition, x, ir_int(g, x->dtype, 0));
-}
-
 // For each of `count` items, which of the runs that stop at `ends` it is in.
 static Node *owners(Graph *g, Node *ends, Sym *count) {
   Node *passed = ir_cast(g, ir_binary(g, OP_LE, ends, ir_iota_along(g, I64, count, 0, 2)), I32);
   passed = ir_cast(g, ir_flatten(g, ir_reduce(g, OP_ADD, passed, axis_bit(1)), 0, 2), I64);
-  return clamp_below(g, passed, ir_dim(g, ends, 0));
+  return clamp_index(g, passed, ir_dim(g, ends, 0));
 }
 
 Ragged ragged_of_bounds(Graph *g, Node *bounds, Sym *tokens) {
@@ -72,6 +50,6 @@ Tiles ragged_tiles_of(Graph *g, const Ragged *r, Sym *width) {
   Node *offset = ir_add(g, ir_unsqueeze(g, ir_mul(g, before, step), 1), ir_iota(g, I64, width));
   Node *token = ir_add(g, ir_unsqueeze(g, ir_gather(g, r->starts, sequence, 0), 1), offset);
   Node *place = ir_add(g, ir_mul(g, ir_gather(g, firsts, r->sequence, 0), step), r->offset);
-  return (Tiles){sequence, offset, clamp_below(g, token, tokens),
-                 clamp_below(g, place, sym_mul(g, count, width))};
+  return (Tiles){sequence, offset, clamp_index(g, token, tokens),
+                 clamp_index(g, place, sym_mul(g, count, width))};
 }

@@ -2,7 +2,7 @@
 // and every index is in range even when the bounds fail their check.
 #pragma once
 
-#include "ir/build.h"
+#include "ir/indices.h"
 
 // All are int64.
 typedef struct Ragged {
@@ -25,12 +25,3 @@ typedef struct Tiles {
 Tiles ragged_tiles(Graph *g, const Ragged *ragged);
 // Of any width. Tiles of one token are the tokens in their order.
 Tiles ragged_tiles_of(Graph *g, const Ragged *ragged, Sym *width);
-
-// The nearest of 0 to `limit` - 1.
-Node *clamp_below(Graph *g, Node *x, Sym *limit);
-// int64 `count` if it is from 0 to `most`; else the run fails with `what`, a literal.
-Node *check_count(Graph *g, Node *count, Sym *most, const char *what);
-// x [batch, length, ..] at `rows` [batch, count] of each entry, which are clamped.
-Node *rows_of_entries(Graph *g, Node *x, Node *rows);
-// `x` where `condition`, which lacks trailing axes of it, holds; elsewhere zeros.
-Node *zero_unless(Graph *g, Node *condition, Node *x);

@@ -93,3 +93,16 @@ const char *shape_text(Graph *g, const Shape *shape) {
     text_add(&text, "%s%" PRId64, i ? ", " : "", shape->dim[i]->value);
   return arena_format(g->arena, "[%s]", text_chars(&text));
 }
+
+Node *require_rank(Graph *g, Node *x, int rank, const char *name) {
+  if (ir_rank(x) != rank)
+    ir_fail(g, "%s has shape %s, but must have %d axes", name, shape_text(g, &x->shape), rank);
+  return x;
+}
+
+Node *require_shape(Graph *g, Node *x, Shape shape, const char *name) {
+  if (!shape_guard_equal(g, &x->shape, &shape))
+    ir_fail(g, "%s has shape %s in place of %s", name, shape_text(g, &x->shape),
+            shape_text(g, &shape));
+  return x;
+}

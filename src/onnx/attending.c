@@ -1,12 +1,10 @@
 #include "onnx/attending.h"
+#include "ir/indices.h"
 
 #include <inttypes.h>
 
 Node *check_position(Graph *g, Node *positions, Sym *limit) {
-  positions = ir_cast(g, positions, I64);
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), positions),
-                       ir_binary(g, OP_LT, positions, ir_sym(g, I64, limit)));
-  return ir_check(g, positions, ok, 0, "a position or id is out of range", limit);
+  return check_below(g, positions, limit, "a position or id is out of range");
 }
 
 Node *split_heads(Graph *g, Node *x, int64_t heads) {

@@ -47,13 +47,8 @@ Node *true_positions(Lowering *l, Node *mask) {
 }
 
 Node *checked_lengths(Graph *g, Node *lengths, Sym *batch, Sym *steps) {
-  if (!shape_guard_equal(g, &lengths->shape, &SHAPE(batch)))
-    ir_fail(g, "lengths of shape %s do not fit a batch of %" PRId64, shape_text(g, &lengths->shape),
-            batch->value);
-  lengths = ir_cast(g, lengths, I64);
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), lengths),
-                       ir_binary(g, OP_LE, lengths, ir_sym(g, I64, steps)));
-  return ir_check(g, lengths, ok, 0, "a sequence length is out of range", steps);
+  return check_count(g, require_shape(g, lengths, SHAPE(batch), "the list of lengths"), steps,
+                     "a sequence length is out of range");
 }
 
 Node *element_of(Graph *g, Node *x, int64_t axis, Sym *index) {

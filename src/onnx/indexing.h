@@ -1,6 +1,7 @@
 // Index arithmetic that several operator families share.
 #pragma once
 
+#include "ir/indices.h"
 #include "onnx/lowering.h"
 
 // For each of `indices`, the flat position in a tensor of `shape` of the element that has the

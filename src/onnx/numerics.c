@@ -1,4 +1,4 @@
-// Bisection, and distances between rows.
+// Bisection, distances between rows, and the statistics of norms.
 #include "onnx/numerics.h"
 
 Node *first_above(Graph *g, Node *bounds, Node *targets) {
@@ -26,3 +26,10 @@ Node *squared_distances(Graph *g, Node *a, Node *b) {
   Node *lengths = ir_add(g, squared_lengths(g, a), ir_move_axis(g, squared_lengths(g, b), 0, 1));
   return ir_with(g, OP_MAX, ir_sub(g, lengths, ir_with(g, OP_MUL, products, 2)), 0);
 }
+
+Node *inverse_deviation(Graph *g, Node *variance, double epsilon) {
+  Node *deviation = ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, variance, epsilon));
+  return ir_div(g, ir_float(g, variance->dtype, 1), deviation);
+}
+
+Node *mean_square(Graph *g, Node *x, uint32_t axes) { return ir_mean(g, ir_mul(g, x, x), axes); }

@@ -10,3 +10,6 @@ Node *first_above(Graph *g, Node *bounds, Node *targets);
 // Between each row of `a` [m, k] and each of `b` [n, k], as [m, n]. It works by a matrix product,
 // so its error is relative to the squared lengths of the rows.
 Node *squared_distances(Graph *g, Node *a, Node *b);
+
+Node *mean_square(Graph *g, Node *x, uint32_t axes);
+Node *inverse_deviation(Graph *g, Node *variance, double epsilon);

@@ -34,10 +34,3 @@ Quantized quantized_input(Lowering *l, int first) {
   return (Quantized){input(l, first), per_tensor(l->g, input(l, first + 1)),
                      per_tensor(l->g, optional_input(l, first + 2))};
 }
-
-bool store_outputs_first(const OnnxNode *node, int rank, int64_t *out_perm) {
-  const OnnxAttr *transposed = onnx_attr(node, "transB");
-  out_perm[0] = !(transposed && transposed->type == ATTR_INT && transposed->ints[0]);
-  out_perm[1] = !out_perm[0];
-  return rank == 2;
-}

@@ -11,6 +11,3 @@ Node *per_block(Graph *g, Node *parameter, Shape shape, int64_t axis, int64_t bl
 
 // Three inputs from `first` on: values, and their scale and optional zero point per tensor.
 Quantized quantized_input(Lowering *l, int first);
-
-// The permutation of a WeightLayout that stores a matrix as [out, in], given `transB` if any.
-bool store_outputs_first(const OnnxNode *node, int rank, int64_t *out_perm);

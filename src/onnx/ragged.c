@@ -8,11 +8,9 @@ int64_t kept_tokens(Lowering *l, const char *attribute) {
 }
 
 Node *captured_slots(Graph *g, Node *wanted, Node *counts, int64_t capacity) {
-  if (!shape_guard_equal(g, &wanted->shape, &counts->shape))
-    ir_fail(g, "capture_count has shape %s in place of %s", shape_text(g, &wanted->shape),
-            shape_text(g, &counts->shape));
-  wanted = check_count(g, ir_cast(g, wanted, I64), sym_int(g, capacity),
-                       "capture_count is not from 0 to state_update_capacity");
+  wanted =
+      check_count(g, require_shape(g, wanted, counts->shape, "capture_count"), sym_int(g, capacity),
+                  "capture_count is not from 0 to state_update_capacity");
   Node *taken = ir_binary(g, OP_MIN, wanted, counts);
   return ir_binary(g, OP_LT, ir_iota(g, I64, sym_int(g, capacity)), ir_unsqueeze(g, taken, 1));
 }

@@ -25,6 +25,9 @@ typedef struct WeightLayout {
   bool stacks;
 } WeightLayout;
 
+// The permutation that stores a matrix as [out, in], given `transB` if any.
+bool store_outputs_first(const OnnxNode *node, int rank, int64_t *out_perm);
+
 typedef struct OnnxOp {
   const char *domain, *name;
   int first, last;  // the versions that the row covers

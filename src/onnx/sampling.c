@@ -8,32 +8,12 @@ Node *clamp_between(Graph *g, Node *x, Node *lowest, Node *highest) {
   return ir_select(g, ir_binary(g, OP_LT, lowest, x), ir_binary(g, OP_MIN, x, highest), lowest);
 }
 
-Node *lies_between(Graph *g, Node *x, Node *lowest, Node *highest) {
-  return ir_binary(g, OP_AND, ir_binary(g, OP_LE, lowest, x), ir_binary(g, OP_LE, x, highest));
-}
-
 Node *clamp_finite(Graph *g, Node *x) {
   return clamp_between(g, x, ir_int(g, x->dtype, -MAX_ELEMENTS), ir_int(g, x->dtype, MAX_ELEMENTS));
 }
 
 Node *whole_number(Graph *g, Node *x) {
   return ir_cast(g, ir_unary(g, OP_FLOOR, clamp_finite(g, x)), I64);
-}
-
-Node *clamp_index(Graph *g, Node *index, Sym *size) {
-  return ir_binary(g, OP_MIN, ir_with(g, OP_MAX, index, 0), ir_sym(g, I64, sym_plus(g, size, -1)));
-}
-
-Node *index_is_inside(Graph *g, Node *index, Sym *size) {
-  return ir_binary(g, OP_EQ, index, clamp_index(g, index, size));
-}
-
-static Node *mirror_index(Graph *g, Node *index, Sym *size, bool at_centers) {
-  Sym *period = sym_max(g, sym_times(g, sym_plus(g, size, -at_centers), 2), sym_int(g, 1));
-  Node *last = ir_sym(g, I64, sym_plus(g, period, at_centers - 1));
-  Node *opposite = ir_sub(g, ir_int(g, I64, at_centers - 1), index);
-  index = ir_binary(g, OP_REM, ir_binary(g, OP_MAX, index, opposite), ir_sym(g, I64, period));
-  return ir_binary(g, OP_MIN, index, ir_sub(g, last, index));
 }
 
 Node *filter_weight(Graph *g, const Filter *filter, Node *distance) {

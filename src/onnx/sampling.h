@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ir/fused.h"
+#include "ir/indices.h"
 
 typedef enum { SAMPLE_NEAREST, SAMPLE_LINEAR, SAMPLE_CUBIC } Interpolation;
 typedef enum { OUTSIDE_ZERO, OUTSIDE_EDGE, OUTSIDE_MIRROR, OUTSIDE_MIRROR_CENTERS } Outside;
@@ -40,12 +41,9 @@ Node *filter_weight(Graph *g, const Filter *filter, Node *distance);
 // the coordinates; the nearest element keeps its own.
 Node *sample_maps(Graph *g, Op combine, Node *table, const Filter *filter, const Points *points);
 
-Node *lies_between(Graph *g, Node *x, Node *lowest, Node *highest);
 Node *clamp_finite(Graph *g, Node *x);                                // to within 2^40
 Node *clamp_between(Graph *g, Node *x, Node *lowest, Node *highest);  // NaN gives `lowest`
 Node *whole_number(Graph *g, Node *x);  // the floor of any float, clamped, as int64
-Node *clamp_index(Graph *g, Node *index, Sym *size);
-Node *index_is_inside(Graph *g, Node *index, Sym *size);
 
 // The type in which elements of `dtype` are interpolated, and the way back, which saturates.
 DType sampling_type(DType dtype);

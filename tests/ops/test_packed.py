@@ -98,7 +98,7 @@ def test_scales_that_do_not_fit(random):
     constants = {"w": np.zeros((4, 2, 16), U8), "s": normal(random, 4, 3)}
     nodes = [node("MatMulNBits", "x w s", "y", domain=MICROSOFT, K=64, N=4, block_size=32)]
     feeds = [{"x": normal(random, 1, 64)}]
-    with pytest.raises(Exception, match=r"scales have shape \[4, 3\], which does not fill \[4, 2\]"):
+    with pytest.raises(Exception, match=r"scales of shape \[4, 3\] to \[4, 2\]"):
         harness.session(harness.model(nodes, feeds, "y", constants)).run(None, feeds[0])
 
 

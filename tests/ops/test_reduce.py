@@ -40,6 +40,7 @@ def test_reductions(random, dtype, axes, keep):
 
 def test_axes_at_run_time_and_empty_input(random):
     cases = [((2, 3), [0]), ((2, 3), [1]), ((2, 3), []), ((0, 3), [0]), ((0, 3), [1]), ((2, 3), [1, -1])]
+    cases += [((), [0]), ((), [-1])]
     feeds = [{"x": abs(normal(random, *shape)), "axes": ints(*axes)} for shape, axes in cases]
     nodes, outputs = all_reductions("x axes", noop_with_empty_axes=1)
     check(nodes, feeds, outputs)

@@ -221,3 +221,10 @@ def test_a_reversed_slice_read_in_lanes(random, axis, start):
     constants = {"starts": ints(start), "ends": ints(-999), "axes": ints(axis), "steps": ints(-1)}
     nodes = [node("Slice", "x starts ends axes steps", "y")]
     check(nodes, each_shape(random, (2, 5, 192)), constants=constants)
+
+
+def test_an_empty_part_of_a_concatenation_may_have_any_other_sizes(random):
+    feeds = [
+        {"past": normal(random, *shape), "x": normal(random, 2, 3)} for shape in [(2, 1), (0, 0), (5, 0)]
+    ]
+    check([node("Concat", "past x", "y", axis=1)], feeds)

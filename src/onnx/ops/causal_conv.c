@@ -30,10 +30,7 @@ static Sym *state_length(Lowering *l, const Settings *conv) {
 
 static Node *state_input(Lowering *l, int index, Shape shape) {
   if (!has_input(l, index)) return ir_full(l->g, input_type(l, 0), shape, 0);
-  if (!shape_guard_equal(l->g, &input(l, index)->shape, &shape))
-    ir_fail(l->g, "past_state has shape %s in place of %s",
-            shape_text(l->g, &input(l, index)->shape), shape_text(l->g, &shape));
-  return input(l, index);
+  return require_shape(l->g, input(l, index), shape, "past_state");
 }
 
 // The operands but for the state and the bounds. `x` is [batch, length, channels].
@@ -164,8 +161,7 @@ static Node *weigh_dynamically(Lowering *l, Node *windows, int64_t group, int64_
       guard_less(g, ir_dim(g, deltas, 1), sym_int(g, first_delta + 2)))
     ir_fail(g, "kernel_delta has shape %s in place of [tokens, delta_offset + 2 or more, groups]",
             shape_text(g, &deltas->shape));
-  if (!shape_guard_equal(g, &mask->shape, &SHAPE(tokens, one)))
-    ir_fail(g, "previous_mask has shape %s in place of [tokens, 1]", shape_text(g, &mask->shape));
+  require_shape(g, mask, SHAPE(tokens, one), "previous_mask");
   Node *weight = ir_reshape(g, input(l, 1), SHAPE(groups, size, two)), *products[2];
   for (int tap = 0; tap < 2; tap++) {
     Node *base = ir_reshape(g, ir_part(g, weight, 2, tap, 1), SHAPE(groups, size));

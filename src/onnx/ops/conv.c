@@ -164,9 +164,7 @@ static void lower_conv_transpose(Lowering *l) {
 static Node *per_tap(Graph *g, const char *name, Node *operand, Shape outputs, Sym *groups,
                      Sym *taps, int width) {
   outputs.dim[1] = sym_times(g, sym_mul(g, groups, taps), width);
-  if (!shape_guard_equal(g, &operand->shape, &outputs))
-    ir_fail(g, "%s has shape %s in place of %s", name, shape_text(g, &operand->shape),
-            shape_text(g, &outputs));
+  require_shape(g, operand, outputs, name);
   Shape split = SHAPE(outputs.dim[0], groups, taps, sym_int(g, width),
                       shape_product(g, &outputs, 2, outputs.rank));
   return ir_transpose(g, ir_reshape(g, operand, split), (int64_t[]){0, 4, 2, 1, 3});

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "ir/indices.h"
 #include "onnx/classical.h"
 #include "onnx/numerics.h"
 #include "onnx/registry.h"
@@ -10,9 +11,7 @@ static void lower_array_feature_extractor(Lowering *l) {
   claim(l);
   Graph *g = l->g;
   Node *x = input(l, 0), *indices = ir_flatten(g, input(l, 1), 0, ir_rank(input(l, 1)));
-  Sym *size = ir_dim(g, x, -1);
-  Node *ok = ir_binary(g, OP_LE, ir_int(g, indices->dtype, 0), indices);
-  indices = ir_check_index(g, ir_check(g, indices, ok, 0, "an index is out of range", size), size);
+  indices = check_below(g, indices, ir_dim(g, x, -1), "an index is out of range");
   output(l, 0, ir_gather(g, ir_rank(x) == 1 ? ir_unsqueeze(g, x, 0) : x, indices, -1));
 }
 
@@ -153,9 +152,7 @@ static Entry *sorted_entries(Lowering *l, List keys, List values) {
   Entry *entries = NEW(l->g->arena, Entry, keys.count);
   for (int64_t i = 0; i < keys.count; i++) {
     Scalar key = list_item(keys, i, input_type(l, 0));
-    int64_t order = key;
-    if (dtype_is_float(input_type(l, 0)))
-      order = isnan(scalar_as_double(key)) ? INT64_MAX : key < 0 ? -(key & INT64_MAX) : key;
+    int64_t order = scalar_order(key, input_type(l, 0));
     entries[i] =
         (Entry){key, list_item(values, i, output_type(l, 0)), order, l->version < 4 ? -i : i};
   }

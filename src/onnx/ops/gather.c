@@ -110,9 +110,7 @@ enum { ANY_AXIS = -1 };
 static Node *scatter_rows(Graph *g, Op combine, Node *x, Node *rows, Node *updates, int axis) {
   Shape shape = rows->shape;
   shape_extend(g, &shape, &x->shape, 1, ir_rank(x));
-  if (!shape_guard_equal(g, &shape, &updates->shape))
-    ir_fail(g, "updates have shape %s in place of %s", shape_text(g, &updates->shape),
-            shape_text(g, &shape));
+  require_shape(g, updates, shape, "the tensor of updates");
   Sym *group = ir_size(g, rows);
   if (axis != ANY_AXIS && combine != SCATTER_REPLACE) {
     group = ir_dim(g, rows, axis);

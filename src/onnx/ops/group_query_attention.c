@@ -72,8 +72,7 @@ static Node *checked_lengths(Lowering *l) {
   Graph *g = l->g;
   Node *lengths = ir_with(g, OP_ADD, batch_column(l, LAST_POSITIONS), 1);
   Node *total = ir_reshape(g, ir_cast(g, input(l, TOTAL_LENGTH), I64), SCALAR_SHAPE);
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), lengths),
-                       ir_binary(g, OP_LE, lengths, total));
+  Node *ok = lies_between(g, lengths, ir_int(g, I64, 0), total);
   return ir_check(g, lengths, ok, 0, "seqlens_k + 1 is negative or above total_sequence_length",
                   NULL);
 }
@@ -120,7 +119,7 @@ static Node *table_rows(Lowering *l, const Decoder *d, int index) {
     positions = given;
   }
   if (d->is_prompt || has_input(l, QUERY_LENGTHS))
-    positions = ir_select(g, is_real, positions, clamp_below(g, positions, rows));
+    positions = ir_select(g, is_real, positions, clamp_index(g, positions, rows));
   return rotary_rows(g, table, positions);
 }
 

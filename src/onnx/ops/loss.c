@@ -19,14 +19,6 @@ static void require_shapes(Graph *g, const Node *scores, const Node *labels, con
   if (guard_is(g, classes, 0)) ir_fail(g, "there are no classes");
 }
 
-// The labels, with 0 for those that do not count.
-static Node *checked_labels(Graph *g, Node *labels, Node *counts, Sym *classes) {
-  labels = ir_select(g, counts, labels, ir_int(g, I64, 0));
-  Node *ok = ir_binary(g, OP_AND, ir_binary(g, OP_LE, ir_int(g, I64, 0), labels),
-                       ir_binary(g, OP_LT, labels, ir_sym(g, I64, classes)));
-  return ir_check(g, labels, ok, 0, "a label is out of range", classes);
-}
-
 static Node *total(Graph *g, Node *x) {
   return ir_reshape(g, ir_reduce(g, OP_ADD, x, axes_from(0, ir_rank(x))), SCALAR_SHAPE);
 }
@@ -46,7 +38,8 @@ static void lower_loss(Lowering *l) {
   Node *counts = ir_full(g, BOOL, labels->shape, 1);
   if (ignored)
     counts = ir_unary(g, OP_NOT, ir_binary(g, OP_EQ, labels, ir_int(g, I64, ignored->ints[0])));
-  labels = checked_labels(g, labels, counts, ir_dim(g, scores, 1));
+  labels = check_below(g, zero_unless(g, counts, labels), ir_dim(g, scores, 1),
+                       "a label is out of range");
   weights = weights ? ir_gather(g, ir_widen(g, weights), labels, 0) : ir_float(g, zero->dtype, 1);
   Node *picked = ir_squeeze(g, take_along(g, scores, ir_unsqueeze(g, labels, 1), 1), axis_bit(1));
   Node *loss = ir_select(g, counts, ir_unary(g, OP_NEG, ir_mul(g, picked, weights)), zero);

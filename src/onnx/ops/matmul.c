@@ -3,7 +3,6 @@
 
 #include "onnx/activations.h"
 #include "onnx/numerics.h"
-#include "onnx/quantization.h"
 #include "onnx/registry.h"
 
 static const WeightLayout linear_weight = {1, store_outputs_first, .stacks = true};

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "onnx/convolution.h"
+#include "onnx/numerics.h"
 
 // The type of the statistics, at least; they are never narrower than the widened input.
 static DType stash_type(Lowering *l) {
@@ -11,15 +12,6 @@ static DType stash_type(Lowering *l) {
 
 static Node *stashed(Graph *g, Node *x, DType stash) {
   return stash == F64 ? ir_cast(g, x, F64) : x;
-}
-
-static Node *inverse_deviation(Graph *g, Node *variance, double epsilon) {
-  Node *deviation = ir_unary(g, OP_SQRT, ir_with(g, OP_ADD, variance, epsilon));
-  return ir_div(g, ir_float(g, variance->dtype, 1), deviation);
-}
-
-static Node *mean_square(Graph *g, Node *x, uint32_t axes) {
-  return ir_mean(g, ir_mul(g, x, x), axes);
 }
 
 // ---- Over the last axes

@@ -8,16 +8,10 @@ typedef enum { PAD_CONSTANT, PAD_REFLECT, PAD_EDGE, PAD_WRAP } PadMode;
 
 // The element of an axis of `size` that stands at each of `places`, which may lie outside it.
 static Node *source_places(Graph *g, PadMode mode, Node *places, Sym *size) {
-  Sym *last = sym_plus(g, size, -1);
-  if (mode == PAD_EDGE)
-    return ir_binary(g, OP_MIN, ir_with(g, OP_MAX, places, 0), ir_sym(g, I64, last));
-  if (mode == PAD_WRAP) {
-    Node *period = ir_sym(g, I64, size), *rest = ir_binary(g, OP_REM, places, period);
-    return ir_select(g, ir_with(g, OP_LT, rest, 0), ir_add(g, rest, period), rest);
-  }
-  Node *period = ir_sym(g, I64, sym_max(g, sym_times(g, last, 2), sym_int(g, 1)));
-  Node *rest = ir_binary(g, OP_REM, ir_unary(g, OP_ABS, places), period);
-  return ir_binary(g, OP_MIN, rest, ir_sub(g, period, rest));
+  if (mode == PAD_EDGE) return clamp_index(g, places, size);
+  if (mode == PAD_REFLECT) return mirror_index(g, places, size, true);
+  Node *period = ir_sym(g, I64, size), *rest = ir_binary(g, OP_REM, places, period);
+  return ir_select(g, ir_with(g, OP_LT, rest, 0), ir_add(g, rest, period), rest);
 }
 
 // Negative amounts crop first; what is left is then continued.

@@ -92,7 +92,7 @@ static void locate_slots(Lowering *l, Pages *p, const Ragged *r, Node *positions
   }
   Sym *width = ir_dim(g, p->table, 1);
   Node *entry = ir_add(g, ir_mul(g, r->sequence, ir_sym(g, I64, width)),
-                       clamp_below(g, ir_div(g, positions, block), width));
+                       clamp_index(g, ir_div(g, positions, block), width));
   p->slots = ir_add(g, ir_mul(g, ir_gather(g, ir_flatten(g, p->table, 0, 2), entry, 0), block),
                     ir_binary(g, OP_REM, positions, block));
 }
@@ -114,9 +114,7 @@ static Node *append(Lowering *l, const Pages *p, int index, CacheFormat format, 
   Node *cache = require_rank(g, input(l, index), 4, "a cache"), *slots = p->slots;
   Shape shape = input(l, KEY_CACHE)->shape;
   shape.dim[2] = ir_dim(g, rows, 1), shape.dim[3] = ir_dim(g, rows, 2);
-  if (!shape_guard_equal(g, &cache->shape, &shape))
-    ir_fail(g, "a cache has shape %s in place of %s", shape_text(g, &cache->shape),
-            shape_text(g, &shape));
+  require_shape(g, cache, shape, "a cache");
   Node *flat = ir_flatten(g, cache, 0, 2);
   rows = cache_encode(l, format, rows);
   if (p->is_written) {
@@ -144,7 +142,6 @@ static Node *decode_blocks(Lowering *l, Node *cache, CacheFormat format, Node *t
 static Node *attend_to_blocks(Lowering *l, const Pages *p, const Ragged *r, Sym *value_size) {
   Graph *g = l->g;
   const Attending *a = &p->a;
-  Sym *size = ir_dim(g, a->query, 2);
   Sym *width = sym_ceil_div(g, ir_dim(g, a->query, 0), ir_dim(g, r->counts, 0));
   if (!guard_less(g, sym_int(g, 1), width)) width = sym_int(g, 1);
   if (guard_less(g, sym_int(g, FEW_QUERIES), width))
@@ -163,7 +160,7 @@ static Node *attend_to_blocks(Lowering *l, const Pages *p, const Ragged *r, Sym 
       .table = ir_gather(g, p->table, tiles.sequence, 0),
       .sinks = optional_input(l, SINKS),
       .longest = sym_mul(g, ir_dim(g, p->table, 1), p->block),
-      .scale = a->scale ? a->scale : 1 / sqrt((double)guard_value(g, size)),
+      .scale = attending_scale(g, a),
       .softcap = fmax(a->softcap, 0),
       .window = max64(p->heads.window, 0),
       .causal = p->causal};

@@ -1,4 +1,5 @@
 // ONNX Runtime's QLinear operators, which dequantize, compute in float32, and quantize again.
+#include "onnx/activations.h"
 #include "onnx/convolution.h"
 #include "onnx/quantization.h"
 
@@ -24,12 +25,10 @@ static void lower_sigmoid(Lowering *l) {
 }
 
 static void lower_leaky_relu(Lowering *l) {
-  double alpha = attr_float(l, "alpha", 0.01);
+  Activation leaky = *activation_find("LeakyRelu");
+  leaky.alpha = attr_float(l, "alpha", leaky.alpha);
   claim(l);
-  Graph *g = l->g;
-  Node *x = real_input(l, 0);
-  output(l, 0,
-         requantized(l, ir_select(g, ir_with(g, OP_LT, x, 0), ir_with(g, OP_MUL, x, alpha), x), 3));
+  output(l, 0, requantized(l, activation_apply(l->g, &leaky, real_input(l, 0)), 3));
 }
 
 // `opset` is that of the Softmax that it replaces: before 13, all axes from `axis` on count as one.

@@ -4,6 +4,7 @@
 
 #include "ir/recurrence.h"
 #include "onnx/activations.h"
+#include "onnx/indexing.h"
 #include "onnx/quantization.h"
 #include "onnx/registry.h"
 
@@ -83,10 +84,7 @@ static void read_layer(Lowering *l, Layer *layer) {
 }
 
 static Node *fitting(Lowering *l, Node *x, const char *name, Shape shape) {
-  if (!shape_guard_equal(l->g, &x->shape, &shape))
-    ir_fail(l->g, "%s has shape %s in place of %s", name, shape_text(l->g, &x->shape),
-            shape_text(l->g, &shape));
-  return ir_widen(l->g, x);
+  return ir_widen(l->g, require_shape(l->g, x, shape, name));
 }
 
 // Zeros if it is left out.
@@ -99,12 +97,8 @@ static Node *operand(Lowering *l, int index, const char *name, Shape shape, bool
 
 static Node *sequence_lengths(Lowering *l, Sym *steps, Sym *batch) {
   Graph *g = l->g;
-  Node *most = ir_sym(g, I64, steps);
-  if (!has_input(l, LENGTHS)) return ir_broadcast(g, most, SHAPE(batch));
-  Node *lengths = ir_cast(g, fitting(l, input(l, LENGTHS), "sequence_lens", SHAPE(batch)), I64);
-  Node *ok = ir_binary(g, OP_AND, ir_with(g, OP_LT, ir_unary(g, OP_NEG, lengths), 1),
-                       ir_binary(g, OP_LE, lengths, most));
-  return ir_check(g, lengths, ok, 0, "a sequence length is out of range", steps);
+  return has_input(l, LENGTHS) ? checked_lengths(g, input(l, LENGTHS), batch, steps)
+                               : ir_broadcast(g, ir_sym(g, I64, steps), SHAPE(batch));
 }
 
 // Adds the two biases, but for that of a GRU's candidate's product, which goes into `extra`.

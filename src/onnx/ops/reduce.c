@@ -47,8 +47,10 @@ static void lower_reduce(Lowering *l) {
   Node *x = input(l, 0);
   axes = axes_operand(l, axes, 1);
   uint32_t set = axes.count || none_if_empty ? 0 : axes_from(0, ir_rank(x));
-  // As in ONNX Runtime, an axis may be named twice.
-  for (int i = 0; i < axes.count; i++) set |= axis_bit(ir_axis(g, axes.items[i], ir_rank(x)));
+  // As in ONNX Runtime, an axis may be named twice, and a scalar may be reduced along an axis.
+  for (int i = 0; i < axes.count; i++)
+    set |= axis_bit(ir_axis(g, axes.items[i], (int)max64(ir_rank(x), 1)));
+  set &= axes_from(0, ir_rank(x));
   Node *y = ir_cast(g, reduce(g, (Reduction)l->variant, x, set), x->dtype);
   output(l, 0, keep_dims ? y : ir_squeeze(g, y, set));
 }

@@ -39,15 +39,6 @@ static void lower_compress(Lowering *l) {
 
 // ---- Unique
 
-// An integer that sorts as the element does. Both zeros are one value, and so are all NaNs, last.
-static int64_t sort_key(const HostTensor *x, int64_t index) {
-  Scalar scalar = scalar_load(x->data, x->dtype, index);
-  if (x->dtype == U64) return scalar ^ INT64_MIN;
-  if (!dtype_is_float(x->dtype)) return scalar;
-  if (isnan(scalar_as_double(scalar))) return INT64_MAX;
-  return scalar < 0 ? INT64_MIN - scalar : scalar;
-}
-
 typedef struct {
   const int64_t *keys;
   int32_t width, place;
@@ -96,7 +87,8 @@ static Status find_unique_rows(const void *sorted, const HostTensor *x, HostTens
   Row *rows = calloc(count + 1, sizeof *rows);
   Status status = keys && rows ? OK : out_of_memory();
   if (keys && rows) {
-    for (int64_t i = 0; i < count * width; i++) keys[i] = sort_key(x, i);
+    for (int64_t i = 0; i < count * width; i++)
+      keys[i] = scalar_order(scalar_load(x->data, x->dtype, i), x->dtype);
     for (int32_t i = 0; i < count; i++) rows[i] = (Row){keys + i * width, (int32_t)width, i};
     qsort(rows, count, sizeof *rows, compare_rows);
     status = number_groups(rows, count, *(const bool *)sorted, keys + count * width, outputs);

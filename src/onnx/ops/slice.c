@@ -45,8 +45,13 @@ static void lower_concat(Lowering *l) {
   int64_t axis = attr_int(l, "axis", 1);
   claim(l);
   Node **parts = NEW(l->g->arena, Node *, input_count(l));
-  for (int i = 0; i < input_count(l); i++) parts[i] = input(l, i);
-  output(l, 0, ir_concat(l->g, parts, input_count(l), axis));
+  bool has_elements = false;
+  for (int i = 0; i < input_count(l); i++) has_elements |= !shape_is_empty(&input(l, i)->shape);
+  // As in ONNX Runtime, a part that adds nothing to the axis may have any other sizes.
+  int count = 0;
+  for (int i = 0; i < input_count(l); i++)
+    if (!has_elements || !sym_is(ir_dim(l->g, input(l, i), axis), 0)) parts[count++] = input(l, i);
+  output(l, 0, ir_concat(l->g, parts, count, axis));
 }
 
 // Parts of one size. From version 18 the last may be smaller.

@@ -2,6 +2,7 @@
 // Each is spelled as the nodes that it replaced, so that our own fusions find them again.
 #include "onnx/activations.h"
 #include "onnx/attending.h"
+#include "onnx/numerics.h"
 #include "onnx/quantization.h"
 #include "onnx/registry.h"
 
@@ -30,10 +31,8 @@ static void lower_skip_norm(Lowering *l) {
   uint32_t last = axis_bit(ir_rank(sum) - 1);
   Node *x = ir_cast(g, sum, F32), *mean = ir_mean(g, x, last);
   if (!centered) mean = ir_full(g, F32, mean->shape, 0);
-  x = ir_sub(g, x, mean);
-  Node *variance = ir_with(g, OP_ADD, ir_mean(g, ir_mul(g, x, x), last), epsilon);
   output(l, 1, mean);
-  output(l, 2, ir_div(g, ir_float(g, F32, 1), ir_unary(g, OP_SQRT, variance)));
+  output(l, 2, inverse_deviation(g, mean_square(g, ir_sub(g, x, mean), last), epsilon));
 }
 
 static Node *embed(Lowering *l, int table_index, Node *ids) {

@@ -173,9 +173,7 @@ static Bins bins_over(Graph *g, Node *x, const Node *regions, int columns, Node 
       !shape_guard_equal(g, &regions->shape, &SHAPE(ir_size(g, indices), sym_int(g, columns))))
     ir_fail(g, "input %s, regions %s and %" PRId64 " batch indices do not fit",
             shape_text(g, &x->shape), shape_text(g, &regions->shape), ir_size(g, indices)->value);
-  Sym *batch = ir_dim(g, x, 0);
-  Node *image = ir_check(g, indices, index_is_inside(g, indices, batch), 0,
-                         "a batch index is out of range", batch);
+  Node *image = check_below(g, indices, ir_dim(g, x, 0), "a batch index is out of range");
   return (Bins){.table = pixel_table(g, x),
                 .image = per_region(g, image),
                 .size = {ir_dim(g, x, 2), ir_dim(g, x, 3)}};
