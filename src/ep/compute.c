@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/explanation.h"
+#include "base/stop.h"
 #include "cpu/workers.h"
 #include "ep/device_tensors.h"
 #include "ep/import.h"
@@ -11,6 +12,7 @@
 
 typedef struct {
   OrtNodeComputeInfo base;
+  Runs *runs;
   Program *program;
 } Partition;
 
@@ -90,8 +92,10 @@ static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContex
   Invocation call = {.context = context};
   Workers workers = {run_in_pool, context};
   workers_lend(&workers);
+  stop_flag = runs_stop_flag(((Partition *)info)->runs, context);
   Status status =
       program_run(((Partition *)info)->program, &(ProgramIo){&call, read_input, make_output});
+  stop_flag = NULL;
   workers_lend(NULL);
   while (call.copy_count) ort->ReleaseValue(call.copies[--call.copy_count]);
   free((void *)call.copies);
@@ -120,11 +124,11 @@ static void import(void *context) {
   explain_partition(job->model->graph.nodes.count);
 }
 
-Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend,
+Status compute_create(const OrtGraph *graph, const OrtNode *fused, Backend *backend, Runs *runs,
                       OrtNodeComputeInfo **out_info) {
   Partition *partition = malloc(sizeof *partition);
   if (!partition) return out_of_memory();
-  *partition = (Partition){{ORT_API_VERSION, create_state, compute, release_state}, NULL};
+  *partition = (Partition){{ORT_API_VERSION, create_state, compute, release_state}, runs};
   Import job = {.graph = graph, .fused = fused};
   Status status = arena_try(&job.arena, import, &job);
   if (!status) status = program_create(&job.arena, job.model, backend, &partition->program);

@@ -8,7 +8,6 @@
 #include "ep/compute.h"
 #include "ep/device_tensors.h"
 #include "ep/profiler.h"
-#include "ep/run_hooks.h"
 #include "ep/selection.h"
 #include "host/backend.h"
 
@@ -21,7 +20,7 @@ typedef struct {
   Gpu *gpu;
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Backend *backend;    // made when the first group is compiled
-  pid_t process;       // which made it
+  Runs runs;
 } Provider;
 
 static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->name; }
@@ -42,7 +41,7 @@ static Status ensure_backend(Provider *p) {
   TRY(p->gpu ? gpu_kind.backend_create(p->gpu, &p->options, p->logger, &p->backend)
              : host_backend_create(&p->options, p->logger, &p->backend));
   p->backend->timeline = &p->timeline;
-  p->process = getpid();
+  p->runs.process = getpid();
   return OK;
 }
 
@@ -53,7 +52,8 @@ static OrtStatus *compile(OrtEp *ep, const OrtGraph **graphs, const OrtNode **fu
   Status status = ensure_backend(provider);
   size_t made = 0;
   while (!status && made < count &&
-         !(status = compute_create(graphs[made], fused[made], provider->backend, &out_infos[made])))
+         !(status = compute_create(graphs[made], fused[made], provider->backend, &provider->runs,
+                                   &out_infos[made])))
     made++;
   while (status && made) {
     compute_destroy(out_infos[--made]);
@@ -63,12 +63,17 @@ static OrtStatus *compile(OrtEp *ep, const OrtGraph **graphs, const OrtNode **fu
 }
 
 static OrtStatus *on_run_start(OrtEp *ep, const OrtRunOptions *options) {
-  return to_ort(run_begin(((Provider *)ep)->process, options));
+  return to_ort(run_begin(&((Provider *)ep)->runs, options));
 }
 
 static OrtStatus *on_run_end(OrtEp *ep, const OrtRunOptions *options, bool sync_stream) {
-  (void)options, (void)sync_stream;
-  run_end(((Provider *)ep)->gpu, &((Provider *)ep)->timeline);
+  (void)sync_stream;
+  Provider *p = (Provider *)ep;
+  run_end(&p->runs, options);
+  int percent;
+  if (p->gpu && timeline_is_on(&p->timeline) && gpu_kind.utilization &&
+      gpu_kind.utilization(p->gpu, &percent))
+    timeline_count(&p->timeline, "mlx.gpu_util_pct", percent);
   return NULL;
 }
 
@@ -170,6 +175,7 @@ Status provider_create(const char *name, int tensor_device, const OrtSessionOpti
                                   .ReleaseNodeComputeInfos = release_infos},
                          .name = strdup(name),
                          .timeline = TIMELINE_INITIALIZER,
+                         .runs = RUNS_INITIALIZER,
                          .logger = logger_from_ort(logger)};
   Status status = provider->name ? configure(provider, session) : out_of_memory();
   if (!status) status = match_registration(provider, tensor_device);
@@ -184,6 +190,7 @@ void provider_destroy(OrtEp *ep) {
   if (*provider->options.trace && provider->timeline.listeners)
     status_free(timeline_write(&provider->timeline, provider->options.trace));
   timeline_deinit(&provider->timeline);
+  runs_deinit(&provider->runs);
   free(provider->name);
   free(provider);
 }

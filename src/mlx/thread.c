@@ -8,6 +8,7 @@
 
 #include "base/library.h"
 #include "base/parallel.h"
+#include "base/process.h"
 #include "base/stop.h"
 
 #ifdef __APPLE__
@@ -86,9 +87,7 @@ static void *work(void *unused) {
 
 Status mlx_run(MlxBuild build, size_t cache_limit,
                Status (*job)(const MlxBridge *mlx, void *context), void *context) {
-  if (worker.process && worker.process != getpid())
-    return fail(STATUS_PLATFORM,
-                "MLX does not survive a fork: start worker processes with 'spawn'");
+  TRY(check_not_forked(worker.process, "MLX"));
   Request request = {build, cache_limit, job, context, OK, stop_flag};
   pthread_mutex_lock(&worker.turn);
   if (!worker.process && !(request.status = thread_start(work, STACK_BYTES)))
