@@ -98,6 +98,15 @@ def test_masks(random, name):
         assert ", 1, 1, " in operands[3]
 
 
+def test_hidden_keys_and_values_may_be_nan(random):
+    b, feeds = Builder(random), attention_feeds(random)[:2]
+    for feed in feeds:
+        feed["k"], feed["v"] = (np.where(feed["pad"][:, None, :, None], feed[x], np.nan) for x in "kv")
+    weights = b.op("Softmax", b.op("Where", padding(b), scores_of(b), LOWEST))
+    values = b.op("Where", b.op("Unsqueeze", "pad", ints(1, 3)), "v", 0.0)
+    the_attention(b, feeds, b.op("MatMul", weights, values))
+
+
 def lowered_scores(b):
     scores = scores_of(b)
     return b.op("Sub", scores, b.op("ReduceMax", scores, axes=[-1]))

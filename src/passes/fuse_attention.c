@@ -12,6 +12,7 @@ typedef struct {
   Node *steps[MOST_STEPS], *product;
   int from[MOST_STEPS];  // the operand through which the scores come
   int count;
+  bool may_hide_nan;  // a fill must then replace the score, as adding to it would not
 } Chain;
 
 static bool is_float_cast(const Node *node) {
@@ -129,7 +130,16 @@ static void fill_scores(Graph *g, Attention *a, Node *keep, Node *fill, bool abs
   if (!absorbs) a->keep = a->keep ? ir_binary(g, OP_AND, a->keep, keep) : keep;
 }
 
-static void take_step(Graph *g, Attention *a, Node *step, int from, const Shape *scores) {
+// A model that clears the values of hidden keys expects NaN among them. In any other, such a NaN
+// reaches the result through the values, however the scores are masked.
+static bool is_cleared(const Node *values) {
+  while (op_info[values->op].class == CLASS_VIEW || values->op == OP_CAST) values = values->in[0];
+  return values->op == OP_SELECT;
+}
+
+static void take_step(Graph *g, Attention *a, const Chain *chain, int i, const Shape *scores) {
+  Node *step = chain->steps[i];
+  int from = chain->from[i];
   Node *operand = step->in[step->op == OP_SELECT ? 3 - from : 1 - from];
   double number = 1;
   bool is_number = ir_as_number(operand, &number);
@@ -137,7 +147,8 @@ static void take_step(Graph *g, Attention *a, Node *step, int from, const Shape 
       is_number ? ir_float(g, operand->dtype, number) : by_head(g, operand, step, scores, true);
   if (step->op == OP_SELECT) {
     Node *keep = from == 1 ? step->in[0] : ir_unary(g, OP_NOT, step->in[0]);
-    fill_scores(g, a, by_head(g, keep, step, scores, true), other, absorbs_scores(operand));
+    fill_scores(g, a, by_head(g, keep, step, scores, true), other,
+                absorbs_scores(operand) && !chain->may_hide_nan);
   } else if (a->mask) {
     a->mask = combine_masks(g, step->op, a->mask, other);
   } else if (step->op == OP_ADD || step->op == OP_SUB) {
@@ -174,7 +185,7 @@ static void take_operands(Rewriter *r, Attention *a, Node *product, Node *mixed,
 static Node *attention_of_products(Rewriter *r, Node *mixed) {
   Graph *g = r->g;
   Attention a = {.scale = 1};
-  Chain chain;
+  Chain chain = {.may_hide_nan = is_cleared(mixed->in[1])};
   Node *weights = mixed->in[0], *zeroing = NULL;
   Node *softmax = match_weights(r, weights, &a, &zeroing);
   if (!softmax || !find_chain(r, softmax->in[0], &chain, 0)) return NULL;
@@ -189,7 +200,7 @@ static Node *attention_of_products(Rewriter *r, Node *mixed) {
   for (int i = chain.count - 1; i >= 0; i--) {
     if (chain.steps[i]->count == 1) continue;
     if (!has_matrices_of(chain.steps[i], product)) return NULL;
-    take_step(g, &a, chain.steps[i], chain.from[i], &scores);
+    take_step(g, &a, &chain, i, &scores);
   }
   take_operands(r, &a, product, mixed, scores);
   if (!isnormal((float)a.scale)) return NULL;
