@@ -5,10 +5,12 @@ until a node rounds. From there a second copy is rounded to 11 bits after each n
 first says how much error the graph may show.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
-from harness import F16, F32, MICROSOFT, graph, model, node, reference, tensor
+import onnxruntime as ort
+from harness import F16, F32, MICROSOFT, graph, model, node, tensor
 from layers import Builder
 
 import onnx
@@ -18,8 +20,8 @@ MOST_VALUE = 3e4
 # Their results are exact if their operands are, and if the results are short enough.
 EXACT = """Abs Add Clip Concat Conv ConvTranspose CumSum DepthToSpace DequantizeLinear Einsum Expand Flatten
 Gather GatherElements Gemm Identity MatMul MatMulNBits Max MaxPool Min Mul Neg Pad ReduceMax ReduceMin
-ReduceSum Relu Reshape ScatterElements Sign Slice SpaceToDepth Sub Sum Tile TopK Transpose Trilu Unsqueeze
-Where Cast Compress""".split()  # noqa: SIM905
+ReduceSum Relu Reshape ScatterElements Sign Slice SpaceToDepth Split Sub Sum Tile TopK Transpose Trilu
+Unsqueeze Where Cast Compress""".split()  # noqa: SIM905
 
 
 class UnfitError(Exception):
@@ -38,6 +40,18 @@ def need(condition):
 
 def _widened(array):
     return array.astype(F32) if array.dtype == F16 else array
+
+
+@functools.cache
+def _bounded_settings():
+    """A result that is far too large then fails, before it takes the machine's memory."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": 128 << 20}))
+    settings = ort.SessionOptions()
+    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    return settings
 
 
 class Drawing(Builder):
@@ -93,7 +107,6 @@ class Drawing(Builder):
             rounded = self._run(wide, {name: each.rounded or each.arrays for name, each in operands.items()})
         for name, plain, near in zip(given.output, arrays, rounded, strict=True):
             need(plain[0].size and plain[0].ndim <= 5)
-            need(all(each.size <= self.most_elements for each in plain))
             if plain[0].dtype != F32:
                 need(is_exact or given.op_type in ("Shape", "Size"))
                 self.values[name] = Value(plain)
@@ -104,11 +117,16 @@ class Drawing(Builder):
 
     def _run(self, wide, operands):
         feeds = [dict(zip(operands, each, strict=True)) for each in zip(*operands.values(), strict=True)]
+        proto = model([wide], feeds, " ".join(wide.output), opset=OPSET, ir_version=11).SerializeToString()
+        settings, results = _bounded_settings(), []
         try:
-            theirs = reference(model([wide], feeds, " ".join(wide.output), opset=OPSET, ir_version=11))
-            return [list(each) for each in zip(*(theirs.run(None, feed) for feed in feeds), strict=True)]
+            theirs = ort.InferenceSession(proto, settings, ["CPUExecutionProvider"])
+            for feed in feeds:
+                results.append([each.copy() for each in theirs.run(None, feed)])
+                need(all(each.size <= self.most_elements for each in results[-1]))
         except Exception as error:
             raise UnfitError from error
+        return [list(each) for each in zip(*results, strict=True)]
 
     def _is_short(self, x):
         return np.array_equal(np.rint(x * 16), x * 16) and (self.dtype == F32 or np.all(self._round(x) == x))

@@ -112,6 +112,7 @@ def view(b, x, y):
         ),
         lambda: op("Slice", x, ints(-1), ints(pick(-9999, 0)), axes, ints(pick(-1, -2))),
         lambda: op("Pad", x, random.integers(0, 3, 2 * rank), 1.0, mode=pick("constant", "edge", "wrap")),
+        lambda: op(pick("Add", "Mul"), *op("Split", x, axis=pick(axis, -1), num_outputs=2, results=2)),
         lambda: op("Trilu", x, I64(pick(-1, 0, 1)), upper=pick(0, 1)),
     )()
 
@@ -257,6 +258,50 @@ def attention(b, x, y):
     return b.attention(query, key, value, mask, heads, size)
 
 
+def cached_attention(b, x, _):
+    """A prompt, or one step on a cache that is full or has room."""
+    op, pick, x = b.op, b.pick, tamed(b, x)
+    need(b.rank(x) == 3)
+    shared, group, size = pick(1, 2), pick(1, 3, 4), pick(8, 16, 32, 64, 128)
+    new = pick(x, op("Slice", x, ints(0), ints(1), ints(1)))
+    query, key, value = (project(b, new, heads * size) for heads in (shared * group, shared, shared))
+    (entries, _), (_, total), past = b.positions(x, 0), b.positions(x, 1), ["_", "_"]
+    last = op("Add", op("Mul", entries, I64(0)), op("Sub", total, I64(1)))
+    if new != x:
+        past = [op("Reshape", project(b, x, shared * size), ints(0, 0, shared, size)) for _ in past]
+        past = [op("Transpose", each, perm=[0, 2, 1, 3]) for each in past]
+        if pick(0, 1):
+            last, total = op("Add", last, I64(1)), op("Add", total, I64(1))
+        else:
+            last = op("Mod", op("Sub", last, op("Mul", entries, I64(37))), total)
+    operands = op("Mul", query, 2.0**-4), key, value, *past, op("Cast", last, to=6), op("Cast", total, to=6)
+    attributes = {"num_heads": shared * group, "kv_num_heads": shared, "local_window_size": pick(-1, -1, 20)}
+    return b.ms("GroupQueryAttention", *operands, results=3, **attributes)[0]
+
+
+def recurrence(b, x, _):
+    op, pick, x = b.op, b.pick, tamed(b, x)
+    need(b.rank(x) == 3)
+
+    def cells():
+        (kind, gates), hidden, depth = pick(("LSTM", 4), ("GRU", 3)), pick(8, 20, 64), b.fixed(x, -1)
+        weights = (whole(b, 1, gates * hidden, n, depth=n) / 16 for n in (depth, hidden))
+        return op(kind, op("Transpose", x, perm=[1, 0, 2]), *weights, hidden_size=hidden)
+
+    def delta_rule():
+        heads, size = pick(1, 2), pick(8, 32, 64, 128)
+        query, key, value = (op("Tanh", project(b, x, heads * size)) for _ in range(3))
+        decay, beta = (op("Sigmoid", project(b, x, heads)) for _ in range(2))
+        operands = query, op("Mul", key, size**-0.5), value, "_", op("Mul", decay, -0.25), beta
+        return b.ms("LinearAttention", *operands, q_num_heads=heads, kv_num_heads=heads, results=2)[0]
+
+    def causal():
+        taps = whole(b, b.fixed(x, -1), 1, 4)
+        return b.ms("CausalConvWithState", op("Transpose", x, perm=[0, 2, 1]), taps, results=2)[0]
+
+    return pick(cells, delta_rule, causal)()
+
+
 def kernel_of(b, x):
     """A weight's shape and attributes, for a convolution of `x`."""
     inputs, axes = b.fixed(x, 1), b.rank(x) - 2
@@ -283,11 +328,16 @@ def convolution(b, x, y):
 def spatial(b, x, _):
     op, pick, axes = b.op, b.pick, b.rank(x) - 2
     need(axes > 0)
+
+    def first_two():
+        return op("Slice", x, ints(0), ints(2), ints(1))
+
     window = {"kernel_shape": [pick(2, 3)] * axes, "strides": [pick(1, 2)] * axes, "pads": [1] * 2 * axes}
     return pick(
         lambda: op(pick("MaxPool", "AveragePool"), x, **window),
         lambda: op(pick("Mul", "Add"), x, op("GlobalAveragePool", x)),
         lambda: op("Resize", x, "_", np.array([1, 1] + [2] * axes, F32), mode=pick("nearest", "linear")),
+        lambda: op("GridSample", x, op("Tanh", op("Transpose", first_two(), perm=[0, 2, 3, 1]))),
         lambda: op(pick("DepthToSpace", "SpaceToDepth"), x, blocksize=2),
     )()
 
@@ -340,7 +390,17 @@ def control(b, x, y):
 COMMON = [elementwise, elementwise, view, view, indexing, reduction, control]
 MOVES = {
     "views": [*COMMON, view, view, indexing, reduction, product],
-    "tokens": [*COMMON, *[linear, attention] * 3, product, norm, spelled_norm, quantized, activation],
+    "tokens": [
+        *COMMON,
+        *[linear, linear, attention] * 2,
+        cached_attention,
+        recurrence,
+        product,
+        norm,
+        spelled_norm,
+        quantized,
+        activation,
+    ],
     "images": [*COMMON, *[convolution] * 5, spatial, spatial, norm, spelled_norm, quantized, activation],
 }
 

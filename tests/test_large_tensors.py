@@ -75,7 +75,10 @@ CASES = {
     "turn": (TOKENS, lambda b, x: b.op("MatMul", b.op("Transpose", x, perm=[0, 2, 1]), small(b, 1024, 8))),
     "reduce rows": (TOKENS, lambda b, x: b.op("ReduceMean", x, ints(2))),
     "reduce columns": (TOKENS, lambda b, x: b.op("ReduceMean", x, ints(1))),
-    "reductions": (TOKENS, lambda b, x: b.op("Sub", x, b.op("ReduceMax", x, ints(2)))),
+    "reductions": (
+        TOKENS,
+        lambda b, x: b.op("Sub", *(b.op(f"Reduce{end}", x, ints(2)) for end in ("Max", "Min"))),
+    ),
     "argmax": (ROW, lambda b, x: b.op("Cast", b.op("ArgMax", x, axis=1), to=1)),
     "cumulate": (TOKENS, lambda b, x: b.op("CumSum", x, I64(2))),
     "cumulate columns": (TOKENS, lambda b, x: b.op("CumSum", x, I64(1))),

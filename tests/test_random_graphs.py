@@ -4,6 +4,7 @@ ORT_MLX_GRAPHS=N tries N graphs. Past the first 40, some have tensors of million
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
@@ -20,10 +21,11 @@ def drawn(seed):
     return draw(seeded(f"graph {seed}"), sizes[seed % (3 if seed < QUICK else len(sizes))])
 
 
-def verified_bits(drawing, outputs, order, **options):
+def verified_bits(drawing, outputs, order, threads=1, **options):
     """Each feed runs three times in a row, of which a GPU records the second and replays the third."""
     ours, bits = session(drawing.model(outputs), **options), {}
-    for i in order:
+
+    def run(i):
         for _ in range(3 if ON_GPU else 1):
             results = ours.run(None, drawing.feeds[i])
             for name, result in zip(outputs, results, strict=True):
@@ -31,6 +33,9 @@ def verified_bits(drawing, outputs, order, **options):
                     drawing.verify(name, i, result)
                 same = bits.setdefault((i, name), result.tobytes()) == result.tobytes()
                 assert same, f"{name} of feed {i}: the same input gave other bits"
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(run, order))
     return bits
 
 
@@ -39,8 +44,8 @@ def test_random_graph(seed):
     drawing, names = drawn(seed)
     outputs, order, optimize = names[::-4], [*range(len(drawing.feeds)), 0], seed % 3 == 0
     bits = verified_bits(drawing, outputs, order, optimize=optimize)
-    same = verified_bits(drawing, outputs, order[-2::-1], optimize=optimize) == bits
-    assert same, "the bits depend on what ran before"
+    same = verified_bits(drawing, outputs, order[-2::-1], 8 if seed % 2 else 1, optimize=optimize) == bits
+    assert same, "the bits depend on what ran before, or beside"
     if seed % 4 == 1:
         verified_bits(drawing, names, order)
     if not ON_GPU or seed % 20 == 0:  # MLX takes seconds to compile its kernels for a GPU
