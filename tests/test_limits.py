@@ -3,8 +3,23 @@
 import numpy as np
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
-from harness import DEVICE, F32, I64, check, graph, ints, model, node, session, tensor
+from harness import (
+    DEVICE,
+    F32,
+    I64,
+    check,
+    compare,
+    graph,
+    ints,
+    model,
+    node,
+    normal,
+    seeded,
+    session,
+    tensor,
+)
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from stand_in import StandIn
 
 
 def reasons(proto):
@@ -44,6 +59,24 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(random):
     np.testing.assert_array_equal(picked, a[[-1, 0]] + feed["b"])
     a[[0, -1]] = a[[-1, 0]]
     np.testing.assert_array_equal(column, a + feed["b"][1])
+
+
+def sum_products(count):
+    random = seeded("products")
+    weights, feed = {f"w{i}": normal(random, 8, 8) for i in range(count)}, {"x": normal(random, 8, 8)}
+    nodes = [node("MatMul", f"x {name}", f"p{name}") for name in weights]
+    nodes.append(node("Sum", " ".join(f"p{name}" for name in weights), "y"))
+    return model(nodes, [feed], constants=weights), feed
+
+
+def test_a_sum_of_many_products():
+    proto, feed = sum_products(300)
+    compare(proto, [feed], 1e-3)
+
+
+def test_many_slices_of_one_tensor_share_their_kernels(tmp_path):
+    code = "from test_limits import *; proto, feed = sum_products(2048); session(proto).run(None, feed)\n"
+    assert int(StandIn(tmp_path).run(code + "print(mlx_ep.counters()['kernels_compiled'])")) < 15
 
 
 def nested(depth):
