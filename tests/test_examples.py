@@ -15,6 +15,9 @@ from harness import DEVICE
 from onnxruntime.datasets import get_example
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+needs_headers = pytest.mark.skipif(
+    "HEADERS_DIR" not in os.environ, reason="set HEADERS_DIR, as in CONTRIBUTING.md"
+)
 
 
 def last_line(folder, *command):
@@ -30,13 +33,19 @@ def test_python(tmp_path):
     assert last_line(tmp_path, sys.executable, EXAMPLES / "run.py") == "sigmoid(1) = 0.7311"
 
 
-@pytest.mark.skipif("HEADERS_DIR" not in os.environ, reason="set HEADERS_DIR, as in CONTRIBUTING.md")
-def test_c(tmp_path):
+def c_program(source, folder):
     (runtime,) = Path(ort.__file__).parent.glob("capi/libonnxruntime.so.*")
-    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
-    flags = ["-Wall", "-Werror", "-isystem", os.environ["HEADERS_DIR"], f"-Wl,-rpath,{tmp_path}"]
-    subprocess.run(["cc", EXAMPLES / "run.c", runtime, *flags, "-o", tmp_path / "run"], check=True)
-    printed = last_line(tmp_path, tmp_path / "run", mlx_ep.library_path(), get_example("sigmoid.onnx"))
+    (folder / "libonnxruntime.so.1").symlink_to(runtime)
+    flags = ["-Wall", "-Werror", "-pthread", "-isystem", os.environ["HEADERS_DIR"], f"-Wl,-rpath,{folder}"]
+    subprocess.run(["cc", source, runtime, *flags, "-o", folder / source.stem], check=True)
+    return folder / source.stem
+
+
+@needs_headers
+def test_c(tmp_path):
+    printed = last_line(
+        tmp_path, c_program(EXAMPLES / "run.c", tmp_path), mlx_ep.library_path(), get_example("sigmoid.onnx")
+    )
     assert printed == "sigmoid(1) = 0.7311"
 
 

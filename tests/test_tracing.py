@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import DEVICE, ON_GPU, assert_close, ints, model, node, normal, reference, session
+from onnxruntime.datasets import get_example
 from stand_in import StandIn
+from test_examples import c_program, needs_headers
 from test_loading import CHAIN
 
 
@@ -87,6 +90,30 @@ def test_a_trace_is_bounded(tmp_path):
 def test_a_path_that_cannot_be_written_fails_at_once(tmp_path, feed):
     with pytest.raises(Exception, match=r"option trace: cannot write .*No such file"):
         session(model(CHAIN, [feed]), trace=tmp_path / "missing/t.json")
+
+
+def test_sessions_that_are_open_together_share_a_trace_and_a_later_one_starts_anew(
+    tmp_path, feed, monkeypatch
+):
+    path = tmp_path / "t.json"
+    monkeypatch.chdir(tmp_path)
+    sessions = [session(model(CHAIN, [feed]), trace=name) for name in ("t.json", path)]
+    monkeypatch.chdir(tmp_path.parent)
+    for runs, total in ((1, 1), (2, 3)):
+        for _ in range(runs):
+            sessions[0].run(None, feed)
+        del sessions[0]
+        assert len(named(json.loads(path.read_text()), "mlx.subgraph")) == total
+    assert len(named(traced(path, model(CHAIN, [feed]), feed), "mlx.subgraph")) == 5
+
+
+@needs_headers
+def test_the_profile_of_a_run_has_no_spans_of_another(tmp_path):
+    program, folder = c_program(Path(__file__).with_name("profiled_runs.c"), tmp_path), tmp_path / "profiles"
+    folder.mkdir()
+    command = [program, mlx_ep.library_path(), get_example("sigmoid.onnx"), folder]
+    subprocess.run(command, env=os.environ | {"ONNXRUNTIME_EP_MLX_DEVICE": DEVICE}, check=True, timeout=600)
+    assert [len(named(json.loads(each.read_text()), "mlx.eval")) for each in folder.iterdir()] == [1] * 80
 
 
 def test_onnx_runtimes_profiler_gets_our_spans(tmp_path, feed):

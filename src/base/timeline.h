@@ -21,7 +21,11 @@ typedef struct Event {
     int64_t number;
   } args[MAX_EVENT_ARGS];
   int thread;
+  const void *profiler;
 } Event;
+
+// The profiler that watches the run on this thread, or NULL. Events are marked with it.
+extern _Thread_local const void *timeline_profiler;
 
 typedef struct Timeline {
   atomic_int listeners;         // events are kept while there is one
@@ -45,6 +49,3 @@ static inline int64_t span_begin(Timeline *timeline) {
 void span_end(Timeline *timeline, const char *name, int64_t start);
 void timeline_count(Timeline *timeline, const char *name, int64_t value);
 void timeline_add(Timeline *timeline, Event event);  // copies its texts
-
-// As a JSON array of Chrome trace events. Nobody may add one meanwhile.
-MUST_USE Status timeline_write(const Timeline *timeline, const char *path);

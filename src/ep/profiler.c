@@ -10,7 +10,38 @@ typedef struct {
   int64_t started, offset;  // on our clock, and on ONNX Runtime's; `started` is 0 while it is off
 } Profiler;
 
-static void release(OrtEpProfilerImpl *profiler) { free(profiler); }
+static void stop_listening(Profiler *profiler) {
+  Timeline *timeline = profiler->timeline;
+  if (!profiler->started) return;
+  pthread_mutex_lock(&timeline->lock);
+  timeline->kernel_listeners--;
+  if (!--timeline->listeners) {  // there is room again for the next run that is profiled
+    arena_deinit(&timeline->arena);
+    memset(&timeline->events, 0, sizeof timeline->events);
+  }
+  pthread_mutex_unlock(&timeline->lock);
+  profiler->started = 0;
+}
+
+// The profile of a run that is refused is not ended.
+static void release(OrtEpProfilerImpl *profiler) {
+  stop_listening((Profiler *)profiler);
+  free(profiler);
+}
+
+// These two stand around each call of Compute, on its thread.
+static OrtStatus *start_event(OrtEpProfilerImpl *profiler, uint64_t id) {
+  (void)id;
+  timeline_profiler = profiler;
+  return NULL;
+}
+
+static OrtStatus *stop_event(OrtEpProfilerImpl *profiler, uint64_t id,
+                             const OrtProfilingEvent *event) {
+  (void)profiler, (void)id, (void)event;
+  timeline_profiler = NULL;
+  return NULL;
+}
 
 static OrtStatus *start(OrtEpProfilerImpl *base, int64_t offset) {
   Profiler *profiler = (Profiler *)base;
@@ -48,22 +79,18 @@ static OrtStatus *end(OrtEpProfilerImpl *base, OrtProfilingEventsContainer *cont
   Status status = OK;
   pthread_mutex_lock(&timeline->lock);
   FOR_EACH (event, timeline->events)
-    if (!status && (*event)->kind == EVENT_SPAN && (*event)->start >= profiler->started)
+    if (!status && (*event)->kind == EVENT_SPAN && (*event)->profiler == profiler &&
+        (*event)->start >= profiler->started)
       status = hand_over(profiler, *event, container);
-  timeline->kernel_listeners--;
-  if (!--timeline->listeners) {  // there is room again for the next run that is profiled
-    arena_deinit(&timeline->arena);
-    memset(&timeline->events, 0, sizeof timeline->events);
-  }
   pthread_mutex_unlock(&timeline->lock);
-  profiler->started = 0;
+  stop_listening(profiler);
   return to_ort(status);
 }
 
 Status profiler_create(Timeline *timeline, OrtEpProfilerImpl **out_profiler) {
   Profiler *profiler = malloc(sizeof *profiler);
   if (!profiler) return out_of_memory();
-  *profiler = (Profiler){{ORT_API_VERSION, release, start, .EndProfiling = end}, timeline};
+  *profiler = (Profiler){{ORT_API_VERSION, release, start, start_event, stop_event, end}, timeline};
   *out_profiler = &profiler->base;
   return OK;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/trace_file.h"
 #include "ep/claim.h"
 #include "ep/compute.h"
 #include "ep/device_tensors.h"
@@ -17,6 +18,7 @@ typedef struct {
   Options options;
   Logger logger;
   Timeline timeline;
+  TraceFile *trace;  // or NULL
   Gpu *gpu;
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Backend *backend;    // made when the first group is compiled
@@ -112,14 +114,13 @@ static Status choose_device(Provider *provider, bool may_defer) {
   return OK;
 }
 
-// The trace is written now as well, empty, so that a bad path fails while it can be reported.
 static Status start_tracing(Provider *provider) {
   const Options *options = &provider->options;
   if (*options->gpu_capture && !provider->gpu)
     log_message(&provider->logger, LOG_WARNING,
                 "option gpu_capture is ignored: it needs an NVIDIA GPU");
   if (!*options->trace) return OK;
-  TRY(annotate(timeline_write(&provider->timeline, options->trace), "option trace"));
+  TRY(annotate(trace_file_open(options->trace, &provider->trace), "option trace"));
   provider->timeline.listeners++;
   provider->timeline.kernel_listeners += options->trace_fine;
   return OK;
@@ -187,8 +188,7 @@ Status provider_create(const char *name, int tensor_device, const OrtSessionOpti
 void provider_destroy(OrtEp *ep) {
   Provider *provider = (Provider *)ep;
   if (provider->backend) provider->backend->methods->destroy(provider->backend);
-  if (*provider->options.trace && provider->timeline.listeners)
-    status_free(timeline_write(&provider->timeline, provider->options.trace));
+  if (provider->trace) trace_file_close(provider->trace, &provider->timeline);
   timeline_deinit(&provider->timeline);
   runs_deinit(&provider->runs);
   free(provider->name);
