@@ -99,18 +99,39 @@ def test_missing_runtime_names_the_command():
     assert "pip install --upgrade 'onnxruntime>=1.26'" in done.stderr
 
 
-def test_an_old_runtime_is_named(monkeypatch):
+def refusals_of(version):
     """The library is given a stand-in for ONNX Runtime's table, whose first entry makes a status."""
-    text, said = ctypes.create_string_buffer(b"1.25.1"), []
+    text, said = ctypes.create_string_buffer(version), []
     create = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p)(lambda _, m: said.append(m))
     getter = ctypes.CFUNCTYPE(ctypes.c_void_p)
     base = (getter * 2)(getter(lambda: ctypes.addressof(create)), getter(lambda: ctypes.addressof(text)))
     library = ctypes.CDLL(mlx_ep.library_path())
     library.CreateEpFactories(b"", base, None, None, 0, ctypes.byref(ctypes.c_size_t()))
-    assert said == [b"the MLX provider needs ONNX Runtime 1.26 or later, and this is 1.25.1"]
+    return said
+
+
+def test_a_runtime_of_a_second_version_is_refused():
+    mlx_ep.register_execution_provider_library()
+    assert [each.split(b", and ")[1] for each in refusals_of(b"1.99.0")] == [b"cannot also serve 1.99.0"]
+
+
+def test_an_old_runtime_is_named(monkeypatch):
+    assert refusals_of(b"1.25.1") == [
+        b"the MLX provider needs ONNX Runtime 1.26 or later, and this is 1.25.1"
+    ]
     monkeypatch.setattr(ort, "__version__", "1.25.1")
     with pytest.raises(ImportError, match=r"1\.25\.1 is too old\. Run: pip install"):
         mlx_ep.providers(DEVICE)
+
+
+def test_a_tensor_may_be_freed_after_the_library_is_unregistered():
+    code = """from harness import *
+mlx_ep.register_execution_provider_library(device_tensors=True, device=DEVICE)
+value = ort.OrtValue.ortvalue_from_numpy(np.ones(4, F32), "gpu", 0, 0x106B)
+ort.unregister_execution_provider_library(mlx_ep.EP_NAME)
+del value"""
+    done = run_python(code, MALLOC_PERTURB_=165, GLIBC_TUNABLES="glibc.malloc.tcache_count=0")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_value_that_only_a_body_uses(random):

@@ -1,8 +1,37 @@
 #include "ep/api.h"
 
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
 const OrtApi *ort;
 const OrtEpApi *ort_ep;
 int ort_version;
+
+// Asking for an API that the runtime lacks makes it print, so its version is read first. A process
+// may hold two copies of the runtime, as with onnxruntime-genai. Those of one version take each
+// other's objects, so the last one's API serves both.
+OrtStatus *connect_api(const OrtApiBase *base) {
+  const char *found = base->GetVersionString();
+  char *rest, message[256];
+  long major = strtol(found, &rest, 10), minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
+  int version = major == 1 ? (int)minor : INT_MAX;
+  if (version < ORT_API_VERSION) {
+    snprintf(message, sizeof message,
+             "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION,
+             found);
+  } else if (ort && version != ort_version) {
+    snprintf(message, sizeof message,
+             "the MLX provider serves ONNX Runtime 1.%d in this process, and cannot also serve %s",
+             ort_version, found);
+  } else {
+    ort_version = version;
+    ort = base->GetApi(ORT_API_VERSION);
+    ort_ep = ort->GetEpApi();
+    return NULL;
+  }
+  return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
+}
 
 Status from_ort(OrtStatus *status) {
   if (!status) return OK;

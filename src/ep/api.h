@@ -10,10 +10,12 @@
 #define VENDOR "onnxruntime-mlx"
 enum { VENDOR_ID = 0x106B };
 
-// Set when the library is registered.
+// Set by connect_api, when the library is registered.
 extern const OrtApi *ort;
 extern const OrtEpApi *ort_ep;
 extern int ort_version;  // 26 for 1.26
+
+OrtStatus *connect_api(const OrtApiBase *base);
 
 // Both consume their argument.
 MUST_USE Status from_ort(OrtStatus *status);

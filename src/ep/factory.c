@@ -1,5 +1,5 @@
 // The library's entry points, and the devices that it offers.
-#include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,13 +14,19 @@
 
 #define DEFAULT_NAME "MLXExecutionProvider"
 
-typedef struct {
+// Each result refers to its factory until it is freed, which may be after the library is
+// unregistered. So a factory is never freed, but serves the next registration of its name.
+typedef struct Factory {
   OrtEpFactory base;
+  struct Factory *next;  // among the released
   char *name;
   bool device_tensors;
   OrtHardwareDevice *invented[MAX_GPUS];       // for the GPUs that ONNX Runtime does not list
   const OrtHardwareDevice *offered[MAX_GPUS];  // by device id
 } Factory;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Factory *released;
 
 static const char *get_name(const OrtEpFactory *factory) {
   return ((const Factory *)factory)->name;
@@ -152,45 +158,30 @@ static OrtStatus *create_transfer(OrtEpFactory *factory, OrtDataTransferImpl **o
 
 ORT_MLX_API OrtStatus *ReleaseEpFactory(OrtEpFactory *base) {
   Factory *factory = (Factory *)base;
-  for (int i = 0; i < MAX_GPUS; i++)
-    if (factory->invented[i]) ort_ep->ReleaseHardwareDevice(factory->invented[i]);
-  free(factory->name);
-  free(factory);
+  pthread_mutex_lock(&lock);
+  factory->next = released;
+  released = factory;
+  pthread_mutex_unlock(&lock);
   return NULL;
 }
 
-// Asking for an API that the runtime lacks makes it print, so its version is read first.
-static OrtStatus *connect_api(const OrtApiBase *base) {
-  char *rest;
-  long major = strtol(base->GetVersionString(), &rest, 10),
-       minor = *rest ? strtol(rest + 1, NULL, 10) : 0;
-  int version = major == 1 ? (int)minor : INT_MAX;
-  if (version < ORT_API_VERSION) {
-    char message[256];
-    snprintf(message, sizeof message,
-             "the MLX provider needs ONNX Runtime 1.%d or later, and this is %s", ORT_API_VERSION,
-             base->GetVersionString());
-    return base->GetApi(1)->CreateStatus(ORT_FAIL, message);
-  }
-  ort_version = version;
-  ort = base->GetApi(ORT_API_VERSION);
-  ort_ep = ort->GetEpApi();
-  return NULL;
+static Factory *take_released(const char *name) {
+  pthread_mutex_lock(&lock);
+  Factory **link = &released;
+  while (*link && strcmp((*link)->name, name) != 0) link = &(*link)->next;
+  Factory *factory = *link;
+  if (factory) *link = factory->next;
+  pthread_mutex_unlock(&lock);
+  return factory;
 }
 
-ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *base,
-                                         const OrtLogger *logger, OrtEpFactory **out_factories,
-                                         size_t most, size_t *out_count) {
-  (void)logger;
-  *out_count = 0;
-  OrtStatus *status = connect_api(base);
-  if (status || !most) return status;
+static Factory *factory_create(const char *name) {
   Factory *factory = malloc(sizeof *factory);
-  char *copy = strdup(name && *name ? name : DEFAULT_NAME);
+  char *copy = strdup(name);
   if (!factory || !copy) {
     free(factory);
     free(copy);
-    return to_ort(out_of_memory());
+    return NULL;
   }
   *factory = (Factory){.base = {.ort_version_supported = ORT_API_VERSION,
                                 .GetName = get_name,
@@ -207,6 +198,19 @@ ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *bas
                                 .GetNumCustomOpDomains = schemas_count_domains,
                                 .GetCustomOpDomains = schemas_get_domains},
                        .name = copy};
+  return factory;
+}
+
+ORT_MLX_API OrtStatus *CreateEpFactories(const char *name, const OrtApiBase *base,
+                                         const OrtLogger *logger, OrtEpFactory **out_factories,
+                                         size_t most, size_t *out_count) {
+  (void)logger;
+  *out_count = 0;
+  OrtStatus *status = connect_api(base);
+  if (status || !most) return status;
+  if (!name || !*name) name = DEFAULT_NAME;
+  Factory *factory = take_released(name);
+  if (!factory && !(factory = factory_create(name))) return to_ort(out_of_memory());
   out_factories[(*out_count)++] = &factory->base;
   return NULL;
 }
