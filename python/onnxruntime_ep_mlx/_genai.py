@@ -98,6 +98,7 @@ def genai_model(folder: str | os.PathLike[str], **options: Any) -> Any:
         config.append_provider(EP_NAME)
         # Only the model writes to genai's caches. The first device's id would hide the variable.
         defaults = {"kv_cache": variable("kv_cache") or "mirror", "device_id": variable("device_id") or None}
+        defaults["added_initializers"] = "model"  # genai shares weights that it reads from the model's file
         for name, value in (as_text(defaults) | as_text(options)).items():
             config.set_provider_option(EP_NAME, name, value)
     return og.Model(config)

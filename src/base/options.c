@@ -29,6 +29,7 @@ static const Word devices[] = {{"auto", DEVICE_AUTO},
 static const Word precisions[] = {
     {"exact", PRECISION_EXACT}, {"tf32", PRECISION_TF32}, {"fp16", PRECISION_FP16}, {0}};
 static const Word kv_caches[] = {{"host", KV_CACHE_HOST}, {"mirror", KV_CACHE_MIRROR}, {0}};
+static const Word additions[] = {{"cpu", ADDED_ON_CPU}, {"model", ADDED_AS_MODEL}, {0}};
 static const Word switches[] = {{"1", 1},   {"0", 0},   {"true", 1}, {"false", 0}, {"on", 1},
                                 {"off", 0}, {"yes", 1}, {"no", 0},   {0}};
 static const Word units[] = {{"", 1},
@@ -71,6 +72,7 @@ static const Option known_options[] = {
     OPTION(dump_ir, KIND_PATH, NULL),
     OPTION(wired_limit_bytes, KIND_SIZE, NULL),
     OPTION(kv_cache, KIND_WORD, kv_caches),
+    OPTION(added_initializers, KIND_WORD, additions),
     OPTION(device_tensors, KIND_SWITCH, switches),
     OPTION(trace, KIND_PATH, NULL),
     OPTION(trace_fine, KIND_SWITCH, switches),

@@ -9,6 +9,7 @@
 typedef enum { DEVICE_AUTO, DEVICE_GPU, DEVICE_CPU, DEVICE_OFF } DevicePolicy;
 typedef enum { PRECISION_EXACT, PRECISION_TF32, PRECISION_FP16 } Precision;
 typedef enum { KV_CACHE_HOST, KV_CACHE_MIRROR } KvCache;
+typedef enum { ADDED_ON_CPU, ADDED_AS_MODEL } AddedInitializers;
 
 enum { MAX_OPTION_PATH = 4096 };
 
@@ -21,6 +22,7 @@ typedef struct Options {
   int64_t memory_limit_bytes, wired_limit_bytes;
   bool device_tensors, device_tensors_is_given;
   KvCache kv_cache;
+  AddedInitializers added_initializers;
   bool verbose;
   bool claim_debug;
   char dump_ir[MAX_OPTION_PATH];

@@ -4,6 +4,7 @@
 
 #include "base/explanation.h"
 #include "base/map.h"
+#include "ep/added_initializers.h"
 #include "ep/import.h"
 #include "ep/selection.h"
 #include "onnx/partition.h"
@@ -41,6 +42,26 @@ static void find_reasons(Claim *c) {
                     : for_all       ? for_all
                               : onnx_decline_reason(&c->arena, &c->model->graph.nodes.items[i]);
   }
+}
+
+static void decline_readers_of_added(Claim *c) {
+  if (c->claimant->options->added_initializers == ADDED_AS_MODEL) return;
+  const OnnxValue **added = find_added_initializers(&c->arena, c->claimant->session, c->model);
+  int declined = 0;
+  for (int i = 0; i < c->model->graph.nodes.count; i++) {
+    if (c->reasons[i] || !added[i]) continue;
+    c->reasons[i] = arena_format(
+        &c->arena,
+        "ONNX Runtime does not show a plugin the value that was added for initializer '%s'",
+        added[i]->name);
+    declined++;
+  }
+  if (declined)
+    log_message(
+        &c->claimant->logger, LOG_WARNING,
+        "%d nodes are declined, as a plugin cannot see the initializers that were added to the "
+        "session. If those equal the model's own, set the option added_initializers=model.",
+        declined);
 }
 
 static void **use_in_group(Claim *c, Map *uses, int node, const OnnxValue *value) {
@@ -107,6 +128,7 @@ static void claim_nodes(void *context) {
   c->reasons = NEW(&c->arena, const char *, total);
   c->groups = NEW(&c->arena, int, total);
   find_reasons(c);
+  decline_readers_of_added(c);
   do count = onnx_partition(&c->arena, c->model, c->reasons, c->groups);
   while (ort_version < PASSES_CAPTURES && decline_lone_captures(c));
   int claimed = hand_over(c, count);

@@ -12,6 +12,7 @@ typedef struct Claimant {
   const Gpu *gpu;      // or NULL
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Timeline *timeline;
+  const OrtSessionOptions *session;
 } Claimant;
 
 MUST_USE Status claim_graph(const Claimant *claimant, const OrtGraph *graph,

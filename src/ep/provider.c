@@ -16,6 +16,7 @@ typedef struct {
   OrtEp base;
   char *name;
   Options options;
+  OrtSessionOptions *session;  // a copy
   Logger logger;
   Timeline timeline;
   TraceFile *trace;  // or NULL
@@ -30,7 +31,8 @@ static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->na
 static OrtStatus *get_capability(OrtEp *ep, const OrtGraph *graph, OrtEpGraphSupportInfo *support) {
   Provider *p = (Provider *)ep;
   return to_ort(claim_graph(
-      &(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu, &p->timeline}, graph, support));
+      &(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu, &p->timeline, p->session},
+      graph, support));
 }
 
 static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
@@ -153,6 +155,7 @@ static Status match_registration(const Provider *provider, int tensor_device) {
 
 static Status configure(Provider *provider, const OrtSessionOptions *session) {
   OrtKeyValuePairs *pairs;
+  TRY(ORT(CloneSessionOptions, session, &provider->session));
   TRY(ORT(GetSessionOptionsConfigEntries, session, &pairs));
   Status status = read_options(provider, pairs);
   if (!status)
@@ -191,6 +194,7 @@ void provider_destroy(OrtEp *ep) {
   if (provider->trace) trace_file_close(provider->trace, &provider->timeline);
   timeline_deinit(&provider->timeline);
   runs_deinit(&provider->runs);
+  ort->ReleaseSessionOptions(provider->session);
   free(provider->name);
   free(provider);
 }
