@@ -281,7 +281,8 @@ def cached_attention(b, x, _):
 
 def recurrence(b, x, _):
     op, pick, x = b.op, b.pick, tamed(b, x)
-    need(b.rank(x) == 3)
+    # On an empty batch the CPU provider's cells abort.
+    need(b.rank(x) == 3 and all(each.size for each in b.values[x].arrays))
 
     def cells():
         (kind, gates), hidden, depth = pick(("LSTM", 4), ("GRU", 3)), pick(8, 20, 64), b.fixed(x, -1)
