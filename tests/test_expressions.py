@@ -43,3 +43,12 @@ def test_random_chain(random, seed):
     shapes = [np.where([seed & 1, seed & 2, seed & 4], fixed + extra, fixed) for extra in (0, 1, 4)]
     feeds = [{"x": normal(random, *shape, scale=4).round().astype(dtype)} for shape in shapes]
     compare(b.model(feeds, x), feeds)
+
+
+def test_a_range_that_is_rolled_many_times(random):
+    """Each roll reads the one before in two places."""
+    b, feeds = Builder(random), [{"x": np.ones(count, I64)} for count in (50, 60)]
+    y, _ = b.positions("x", 0)
+    for _ in range(30):
+        y = b.op("Concat", b.op("Slice", y, ints(3), ints(99)), b.op("Slice", y, ints(0), ints(3)), axis=0)
+    compare(b.model(feeds, y), feeds)

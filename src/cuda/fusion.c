@@ -110,6 +110,8 @@ static void estimate_cost(Placer *p, const Node *node, Past *past) {
       cost += before->cost;
     past->reads_memory |= before->reads_memory;
   }
+  // Each part is written out, so that the code would double with each roll of a range.
+  if (node->op == OP_CONCAT && !past->reads_memory) cost++;
   past->cost = (int)min64(cost, COST_SLOW_OP);
   int64_t nodes = sym_is(ir_size(p->s->g, node), 1) ? 0 : MOST_SCALAR_NODES + 1;
   for (int i = 0; is_map(node) && i < node->count; i++) {
