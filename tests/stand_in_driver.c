@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, PAGE = 4096 };
+enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, POOLS = 115, DYNAMIC_SHARED = 8, PAGE = 4096 };
 
 static int setting(const char *name, int fallback) {
   const char *text = getenv(name);
@@ -35,11 +35,24 @@ int cuDriverGetVersion(int *out) { return give(out, setting("STAND_IN_VERSION", 
 int cuDeviceGetCount(int *out) { return give(out, setting("STAND_IN_GPUS", 1)); }
 int cuDeviceGetName(char *out, int size) { return snprintf(out, size, "Stand-in GPU") < 0; }
 
+static int shared_bytes(int architecture) {
+  return (architecture == 80                                  ? 163
+          : architecture / 10 == 9 || architecture / 10 == 10 ? 227
+                                                              : 99) *
+         1024;
+}
+
+int cuFuncSetAttribute(void *function, int attribute, int value) {
+  (void)function;
+  return attribute == DYNAMIC_SHARED && value > shared_bytes(setting("STAND_IN_ARCHITECTURE", 90));
+}
+
 int cuDeviceGetAttribute(int *out, int attribute) {
   int architecture = setting("STAND_IN_ARCHITECTURE", 90);
+  if (attribute == POOLS) return give(out, setting("STAND_IN_POOLS", 1));
   if (attribute == MAJOR || attribute == MINOR)
     return give(out, attribute == MAJOR ? architecture / 10 : architecture % 10);
-  return give(out, attribute == MULTIPROCESSORS ? 132 : (architecture == 90 ? 227 : 99) * 1024);
+  return give(out, attribute == MULTIPROCESSORS ? 132 : shared_bytes(architecture));
 }
 
 int cuMemAlloc_v2(void **out, size_t bytes) { return allocate(out, bytes); }
@@ -59,6 +72,12 @@ int cuMemFreeHost(char *memory) { return munmap(memory - PAGE, *(size_t *)(memor
 int cuDevicePrimaryCtxRetain(void **out) { return handle(out); }
 int cuMemPoolCreate(void **out) { return handle(out); }
 int cuGraphInstantiateWithFlags(void **out) { return handle(out); }
+
+// It can refuse the first binary, as one for a later driver.
+int cuModuleLoadData(void) {
+  static int loads;
+  return loads++ ? 0 : setting("STAND_IN_FIRST_LOAD_RESULT", 0);
+}
 
 static int probe;
 

@@ -83,6 +83,7 @@ def test_no_driver(machine):
     [
         ({"STAND_IN_VERSION": 12040}, ["supports CUDA 12.4", "apt install nvidia-driver-580"]),
         ({"STAND_IN_ARCHITECTURE": 75}, ["Stand-in GPU has compute capability 7.5"]),
+        ({"STAND_IN_POOLS": 0}, ["Stand-in GPU has no memory pools", "enable unified memory"]),
         ({"STAND_IN_INIT_RESULT": 803}, ["does not start", "nvidia-smi", "CUDA error 803"]),
         ({"STAND_IN_PROBE_RESULT": 2}, ["a test kernel fails on Stand-in GPU", "CUDA error 2", "nvidia-smi"]),
         ({"STAND_IN_PROBE_FACTOR": 1}, ["a test kernel fails", "it gives 14 in place of 42"]),

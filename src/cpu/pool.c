@@ -6,7 +6,8 @@
 
 #include "base/arena.h"
 #include "base/counters.h"
-#include "mlx/metal.h"
+#include "mlx/bridge.h"
+#include "mlx/shared_memory.h"
 
 enum { ALIGNMENT = 64, SMALLEST_BLOCK = 1024, MOST_WASTE = 4 };
 

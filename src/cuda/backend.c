@@ -24,7 +24,7 @@ static CudaBackend *cuda(Backend *backend) { return (CudaBackend *)backend; }
 
 static void destroy(Backend *backend) {
   module_release(cuda(backend)->transfer.module);
-  driver.cuMemPoolTrimTo(cuda(backend)->target.gpu->pool, 0);
+  gpu_trim_pool(cuda(backend)->target.gpu);
   free(backend);
 }
 
@@ -133,14 +133,20 @@ static void deallocate(DeviceFrame *frame, void *device, size_t bytes) {
   counters.device_bytes -= (int64_t)bytes;
 }
 
-// The driver has staged pageable memory by the time that the call returns.
+// Most drivers have staged pageable memory by the time that the call returns.
+static Status let_go_of_host(const DeviceFrame *frame, Status status) {
+  if (status || !frame->backend->target.gpu->reads_pageable) return status;
+  WITH_GPU(frame->backend, status, status = CU(cuStreamSynchronize, frame->stream));
+  return status;
+}
+
 static Status copy(DeviceFrame *frame, void *to_device, Memory from) {
   Status status;
   frame->busy = true;
   WITH_GPU(frame->backend, status,
            status = CU(cuMemcpyAsync, device_address(to_device), device_address(from.data),
                        from.bytes, frame->stream));
-  return status;
+  return from.on_device ? status : let_go_of_host(frame, status);
 }
 
 static Status copy_rows(DeviceFrame *frame, RowCopy rows) {
@@ -155,7 +161,7 @@ static Status copy_rows(DeviceFrame *frame, RowCopy rows) {
   Status status;
   frame->busy = true;
   WITH_GPU(frame->backend, status, status = CU(cuMemcpy2DAsync, &description, frame->stream));
-  return status;
+  return let_go_of_host(frame, status);
 }
 
 static Status run(DeviceFrame *frame, const Executable *executable, const Call *call) {

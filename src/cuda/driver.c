@@ -8,6 +8,7 @@
 
 #include "base/arena.h"
 #include "base/library.h"
+#include "base/process.h"
 
 #define INSTALL_DRIVER "Install driver 580 or later (on Ubuntu: sudo apt install nvidia-driver-580)"
 
@@ -17,13 +18,12 @@ struct Driver driver;
 
 static struct {
   pthread_once_t once;
-  pthread_mutex_t lock;
   Status status;
   bool suggests_gpu;
   pid_t process;
   Gpu gpus[MAX_GPUS];
   int count;
-} found = {.once = PTHREAD_ONCE_INIT, .lock = PTHREAD_MUTEX_INITIALIZER};
+} found = {.once = PTHREAD_ONCE_INIT};
 
 Status cuda_status(CUresult result, const char *call) {
   if (result == CUDA_SUCCESS) return OK;
@@ -34,17 +34,23 @@ Status cuda_status(CUresult result, const char *call) {
 }
 
 static Status describe(Gpu *gpu) {
-  int major, minor;
+  int major = 0, minor = 0;
   TRY(CU(cuDeviceGet, &gpu->device, gpu->index));
   TRY(CU(cuDeviceGetName, gpu->name, sizeof gpu->name, gpu->device));
   TRY(CU(cuDeviceGetPCIBusId, gpu->pci_bus_id, sizeof gpu->pci_bus_id, gpu->device));
   TRY(CU(cuDeviceTotalMem, &gpu->memory_bytes, gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-         gpu->device));
-  TRY(CU(cuDeviceGetAttribute, &gpu->shared_bytes,
-         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, gpu->device));
+  const struct {
+    int *value;
+    CUdevice_attribute name;
+  } attributes[] = {
+      {&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR},
+      {&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR},
+      {&gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},
+      {&gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN},
+      {&gpu->has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED},
+      {&gpu->reads_pageable, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES}};
+  for (int i = 0; i < COUNT_OF(attributes); i++)
+    TRY(CU(cuDeviceGetAttribute, attributes[i].value, attributes[i].name, gpu->device));
   gpu->architecture = 10 * major + minor;
   return OK;
 }
@@ -97,9 +103,12 @@ static Status find_gpus(void) {
   Gpu gpu = {0};
   for (; gpu.index < count && found.count < MAX_GPUS; gpu.index++) {
     TRY(describe(&gpu));
-    if (gpu.architecture >= OLDEST_ARCHITECTURE) found.gpus[found.count++] = gpu;
+    if (gpu.architecture >= OLDEST_ARCHITECTURE && gpu.has_pools) found.gpus[found.count++] = gpu;
   }
   if (found.count) return OK;
+  if (gpu.architecture >= OLDEST_ARCHITECTURE)
+    return fail(STATUS_PLATFORM, "%s has no memory pools. On a virtual GPU, enable unified memory",
+                gpu.name);
   return fail(STATUS_PLATFORM, "%s has compute capability %d.%d, but 8.0 or later is needed",
               gpu.name, gpu.architecture / 10, gpu.architecture % 10);
 }
@@ -112,69 +121,15 @@ static void find_once(void) {
 Status cuda_gpus(Gpu **out_gpus, int *out_count) {
   pthread_once(&found.once, find_once);
   *out_gpus = found.gpus;
-  *out_count = found.status ? 0 : found.count;
-  return found.status ? fail(found.status->code, "%s", found.status->message) : OK;
+  Status status = found.status ? fail(found.status->code, "%s", found.status->message)
+                               : check_not_forked(found.process, "CUDA");
+  *out_count = status ? 0 : found.count;
+  return status;
 }
 
 bool cuda_driver_suggests_gpu(void) {
   pthread_once(&found.once, find_once);
   return found.suggests_gpu;
-}
-
-static Status create_pool(Gpu *gpu, cuuint64_t kept_bytes) {
-  CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
-                               .location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu->device}};
-  TRY(CU(cuMemPoolCreate, &gpu->pool, &properties));
-  return CU(cuMemPoolSetAttribute, gpu->pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept_bytes);
-}
-
-Status gpu_open(Gpu *gpu, size_t pool_bytes) {
-  if (found.process != getpid())
-    return fail(STATUS_PLATFORM,
-                "CUDA does not survive a fork: start worker processes with 'spawn'");
-  pthread_mutex_lock(&found.lock);
-  Status status = gpu->context ? OK : CU(cuDevicePrimaryCtxRetain, &gpu->context, gpu->device);
-  if (!status && !gpu->pool && !(status = gpu_enter(gpu))) {
-    status = create_pool(gpu, pool_bytes);
-    gpu_leave();
-  }
-  pthread_mutex_unlock(&found.lock);
-  return status;
-}
-
-// NULL if the GPU is not open in this process.
-static CUmemoryPool open_pool(int index) {
-  pthread_mutex_lock(&found.lock);
-  CUmemoryPool pool = found.gpus[index].pool;
-  pthread_mutex_unlock(&found.lock);
-  return pool && found.process == getpid() ? pool : NULL;
-}
-
-size_t cuda_cached_bytes(void) {
-  size_t bytes = 0;
-  for (int i = 0; i < MAX_GPUS; i++) {
-    CUmemoryPool pool = open_pool(i);
-    if (!pool) continue;
-    cuuint64_t held = 0, used = 0;
-    driver.cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &held);
-    driver.cuMemPoolGetAttribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
-    bytes += held > used ? held - used : 0;
-  }
-  return bytes;
-}
-
-void cuda_clear_cache(void) {
-  for (int i = 0; i < MAX_GPUS; i++) {
-    CUmemoryPool pool = open_pool(i);
-    if (pool) driver.cuMemPoolTrimTo(pool, 0);
-  }
-}
-
-Status gpu_enter(const Gpu *gpu) { return CU(cuCtxPushCurrent, gpu->context); }
-
-void gpu_leave(void) {
-  CUcontext ours;
-  driver.cuCtxPopCurrent(&ours);
 }
 
 Status cuda_library_open(const char *name, void **out_library) {

@@ -28,7 +28,8 @@ CUresult cuProfilerStop(void);
   X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddDependencies) X(cuGraphAddKernelNode) X(cuGraphKernelNodeSetAttribute) \
   X(cuGraphInstantiateWithFlags) X(cuGraphLaunch) X(cuGraphExecDestroy) \
   X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) \
-  X(cuGraphDebugDotPrint) X(cuProfilerStart) X(cuProfilerStop) X(cuTensorMapEncodeTiled)
+  X(cuGraphDebugDotPrint) X(cuProfilerStart) X(cuProfilerStop) X(cuTensorMapEncodeTiled) \
+  X(cuThreadExchangeStreamCaptureMode)
 // clang-format on
 
 extern struct Driver { DRIVER_FUNCTIONS(FUNCTION_POINTER) } driver;
@@ -52,19 +53,29 @@ typedef struct Gpu {
   char name[128], pci_bus_id[32];
   int architecture;  // 90 for compute capability 9.0
   int multiprocessors, shared_bytes;
+  int has_pools;
+  int reads_pageable;  // where it lies, as on Grace, so a copy from there is not staged
   size_t memory_bytes;
   // Set by gpu_open.
   CUcontext context;
   CUmemoryPool pool;
 } Gpu;
 
+// ---- driver.c
+
 // The GPUs that we can use. An error says why there is none. The first call loads the driver.
 MUST_USE Status cuda_gpus(Gpu **out_gpus, int *out_count);
 bool cuda_driver_suggests_gpu(void);  // it is installed, and has not said that there is none
 
+// A library from NVIDIA's wheels beside this package, or else from the system.
+MUST_USE Status cuda_library_open(const char *name, void **out_library);
+
+// ---- context.c
+
 // Freed memory that the pools of all open GPUs keep.
 size_t cuda_cached_bytes(void);
 void cuda_clear_cache(void);
+void gpu_trim_pool(const Gpu *gpu);
 
 // Of freed memory, if something other than a session is the first to open the GPU.
 enum { DEFAULT_POOL_BYTES = 256 << 20 };
@@ -72,6 +83,3 @@ MUST_USE Status gpu_open(Gpu *gpu, size_t pool_bytes);
 // Driver calls stand between these two, which leave the caller's own context as it was.
 MUST_USE Status gpu_enter(const Gpu *gpu);
 void gpu_leave(void);
-
-// A library from NVIDIA's wheels beside this package, or else from the system.
-MUST_USE Status cuda_library_open(const char *name, void **out_library);

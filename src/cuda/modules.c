@@ -1,29 +1,18 @@
 #include "cuda/modules.h"
 
 #include <inttypes.h>
-#include <nvrtc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/counters.h"
-#include "base/library.h"
 #include "base/map.h"
 #include "base/parallel.h"
+#include "cuda/compiler.h"
 #include "cuda/disk_cache.h"
 
 // Kernels that no plan uses stay loaded up to this number, for the next plan or session.
 enum { MOST_UNUSED = 512 };
-
-#define NVRTC_FUNCTIONS(X) \
-  X(nvrtcCreateProgram)    \
-  X(nvrtcDestroyProgram)   \
-  X(nvrtcCompileProgram)   \
-  X(nvrtcGetErrorString)   \
-  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
-
-static struct { NVRTC_FUNCTIONS(FUNCTION_POINTER) } nvrtc;
 
 struct Module {
   const Gpu *gpu;
@@ -41,52 +30,8 @@ struct Module {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Module *all_modules;
 
-Status nvrtc_load(void) {
-  static const char *const names[] = {NVRTC_FUNCTIONS(FUNCTION_NAME)};
-  void *library;
-  pthread_mutex_lock(&lock);
-  Status status = OK;
-  if (!nvrtc.nvrtcGetCUBIN && !(status = cuda_library_open("libnvrtc.so.13", &library)))
-    status = library_bind(library, names, COUNT_OF(names), &nvrtc);
-  pthread_mutex_unlock(&lock);
-  return status;
-}
-
-static Status compile_failure(nvrtcProgram program, const Module *module, nvrtcResult result) {
-  size_t size = 0;
-  nvrtc.nvrtcGetProgramLogSize(program, &size);
-  char *log = calloc(size + 1, 1);
-  if (log) nvrtc.nvrtcGetProgramLog(program, log);
-  Status status = fail(STATUS_INTERNAL, "kernel %s does not compile (%s):\n%.4000s", module->name,
-                       nvrtc.nvrtcGetErrorString(result), log ? log : "");
-  free(log);
-  return status;
-}
-
-static Status compile(const Module *module, void **out_binary, size_t *out_size) {
-  TRY(nvrtc_load());
-  nvrtcProgram program;
-  if (nvrtc.nvrtcCreateProgram(&program, module->source, module->name, kernel_file_count,
-                               kernel_file_texts, kernel_file_names))
-    return out_of_memory();
-  char target[32];
-  snprintf(target, sizeof target, "-arch=sm_%d%s", module->gpu->architecture,
-           module->gpu->architecture == 90 ? "a" : "");
-  const char *options[] = {target, "-std=c++17", "-default-device", "-no-cache"};
-  nvrtcResult result = nvrtc.nvrtcCompileProgram(program, COUNT_OF(options), options);
-  if (!result) result = nvrtc.nvrtcGetCUBINSize(program, out_size);
-  if (!result)
-    result = (*out_binary = malloc(*out_size)) ? nvrtc.nvrtcGetCUBIN(program, *out_binary)
-                                               : NVRTC_ERROR_OUT_OF_MEMORY;
-  Status status = result ? compile_failure(program, module, result) : OK;
-  nvrtc.nvrtcDestroyProgram(&program);
-  counters.kernels_compiled++;
-  return status;
-}
-
-static Status load_binary(Module *module, const void *binary) {
+static Status find_function(Module *module) {
   CUfunction function;
-  if (!module->module) TRY(CU(cuModuleLoadData, &module->module, binary));
   TRY(CU(cuModuleGetFunction, &function, module->module, module->name));
   TRY(CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
          module->shared_bytes));
@@ -96,21 +41,38 @@ static Status load_binary(Module *module, const void *binary) {
   return OK;
 }
 
+static Status load_binary(Module *module, const void *binary) {
+  TRY(gpu_enter(module->gpu));
+  CUmodule loaded = NULL;
+  Status status = CU(cuModuleLoadData, &loaded, binary);
+  module->module = loaded;
+  if (!status) status = find_function(module);
+  if (status && loaded) driver.cuModuleUnload(loaded);
+  if (status) module->module = NULL;
+  gpu_leave();
+  return status;
+}
+
+// The driver may refuse an entry that a later NVRTC has left on disk.
+static Status load_or_compile(Module *module) {
+  size_t size = 0;
+  void *binary = disk_cache_load(module->source, &size);
+  if (binary) status_free(load_binary(module, binary));
+  free(binary);
+  if (module->function) return OK;
+  binary = NULL;
+  Status status =
+      nvrtc_compile(module->name, module->source, module->gpu->architecture, &binary, &size);
+  if (!status) disk_cache_store(module->source, binary, size);
+  if (!status) status = load_binary(module, binary);
+  free(binary);
+  return status;
+}
+
 static Status load(void *context, int index) {
   Module *module = ((Module **)context)[index];
-  Status status = OK;
   pthread_mutex_lock(&module->loading);
-  if (!module->function) {
-    size_t size = 0;
-    void *binary = disk_cache_load(module->source, &size);
-    if (!binary && !(status = compile(module, &binary, &size)))
-      disk_cache_store(module->source, binary, size);
-    if (!status && !(status = gpu_enter(module->gpu))) {
-      status = load_binary(module, binary);
-      gpu_leave();
-    }
-    free(binary);
-  }
+  Status status = module->function ? OK : load_or_compile(module);
   pthread_mutex_unlock(&module->loading);
   return status;
 }

@@ -15,5 +15,3 @@ void module_release(Module *module);  // accepts NULL
 // Loads those that are not loaded, in parallel. The list may have repeats.
 MUST_USE Status modules_load(Module *const *modules, int count);
 CUfunction module_function(const Module *module);
-
-MUST_USE Status nvrtc_load(void);

@@ -1,13 +1,11 @@
 #include "cuda/usable.h"
 
 #include <glob.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/library.h"
-#include "cuda/modules.h"
+#include "cuda/compiler.h"
 #include "cuda/probe.h"
 #include "mlx/bridge.h"
 
@@ -38,17 +36,9 @@ static Status check_nvrtc(void) {
   return status;
 }
 
-static Status check_process(void) {
-  static _Atomic(pid_t) first;
-  if (!first) first = getpid();
-  if (first == getpid()) return OK;
-  return fail(STATUS_PLATFORM, "CUDA does not survive a fork: start worker processes with 'spawn'");
-}
-
 Status cuda_usable_gpus(Gpu **out_gpus, int *out_count) {
   TRY(cuda_gpus(out_gpus, out_count));
-  Status status = check_process();
-  if (!status) status = check_mlx();
+  Status status = check_mlx();
   if (!status) status = check_nvrtc();
   if (status) *out_count = 0;
   return status;

@@ -48,7 +48,7 @@ static Status clear_mlx_cache(const MlxBridge *mlx, void *unused) {
 int ort_mlx_clear_cache(void) {
   Status status = OK;
   for (MlxBuild build = 0; build < MLX_BUILD_COUNT && !status; build++)
-    if (mlx_if_started(build)) status = mlx_run(build, 0, clear_mlx_cache, NULL);
+    if (mlx_if_started(build)) status = mlx_run(build, NULL, clear_mlx_cache, NULL);
   if (gpu_kind.memory) gpu_kind.memory->clear_cache();
   int result = status ? -1 : 0;
   status_free(status);

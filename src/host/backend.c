@@ -120,10 +120,9 @@ static Status run_tape(HostBackend *backend, const TapeRun *tape) {
   Options *options = &backend->base.options;
   if (!*options->gpu_capture || backend->evaluations++ != options->gpu_capture_eval)
     return tape_run(tape);
-  size_t cache_limit = (size_t)options->cache_limit_bytes / 2;
-  TRY(mlx_run(MLX_BUILD_CPU, cache_limit, set_capture, options->gpu_capture));
+  TRY(mlx_run(MLX_BUILD_CPU, options, set_capture, options->gpu_capture));
   Status status = tape_run(tape);
-  status_free(mlx_run(MLX_BUILD_CPU, cache_limit, set_capture, NULL));
+  status_free(mlx_run(MLX_BUILD_CPU, options, set_capture, NULL));
   return status;
 }
 
@@ -177,7 +176,7 @@ Status host_backend_create(const Options *options, Logger logger, Backend **out_
 Status host_backend_create_on(int device, const Options *options, Logger logger,
                               Backend **out_backend) {
   const MlxBridge *bridge;
-  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "MLX's CPU build does not load"));
+  TRY(mlx_load(MLX_BUILD_CPU, &bridge));
   HostBackend *backend = malloc(sizeof *backend);
   if (!backend) return out_of_memory();
   *backend = (HostBackend){{&methods, *options, logger},

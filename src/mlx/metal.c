@@ -1,7 +1,6 @@
 #include "mlx/metal.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 #include "mlx/thread.h"
 
@@ -20,8 +19,7 @@ static Status apply_wired_limit(void) {
 static Status open_once(void) {
   if (metal.bridge) return OK;
   const MlxBridge *bridge;
-  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge),
-               "MLX does not load (run: pip install mlx-metal==" MLX_PINNED_VERSION ")"));
+  TRY(annotate(mlx_load(MLX_BUILD_CPU, &bridge), "Metal needs mlx-metal==" MLX_PINNED_VERSION));
   TRY(mlx_status(bridge->open_metal(&metal.gpu)));
   metal.bridge = bridge;
   return metal.wired_limit ? apply_wired_limit() : OK;  // Python's MLX may have set one
@@ -44,42 +42,4 @@ uint64_t metal_set_wired_limit(uint64_t bytes) {
   if (metal.bridge) status_free(apply_wired_limit());  // MLX refuses only what is above the most
   pthread_mutex_unlock(&metal.lock);
   return old;
-}
-
-// On macOS every array is a Metal buffer, also on the CPU, and to make one maps all of its pages.
-static bool is_metal_memory(int device) {
-#ifdef __APPLE__
-  (void)device;
-  return true;
-#else
-  return device == MLX_AS_METAL;
-#endif
-}
-
-typedef struct {
-  size_t bytes;
-  void **data;
-} Allocation;
-
-static Status allocate(const MlxBridge *mlx, void *context) {
-  const Allocation *allocation = context;
-  return mlx_status(mlx->allocate(allocation->bytes, allocation->data));
-}
-
-static Status deallocate(const MlxBridge *mlx, void *data) {
-  mlx->deallocate(data);
-  return OK;
-}
-
-Status shared_allocate(int device, const Options *options, size_t bytes, void **out_data) {
-  if (!is_metal_memory(device)) return (*out_data = malloc(bytes)) ? OK : out_of_memory();
-  return mlx_run(MLX_BUILD_CPU, (size_t)options->cache_limit_bytes / 2, allocate,
-                 &(Allocation){bytes, out_data});
-}
-
-void shared_free(int device, void *data) {
-  if (!is_metal_memory(device))
-    free(data);
-  else if (data)
-    status_free(mlx_run(MLX_BUILD_CPU, 0, deallocate, data));  // a fork's child owns none of it
 }

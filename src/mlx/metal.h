@@ -2,7 +2,7 @@
 // with another stream, MLX's fast paths, and weights in buffers that Metal knows.
 #pragma once
 
-#include "base/options.h"
+#include "base/status.h"
 #include "mlx/bridge.h"
 
 // Starts Metal. An error says why it cannot be used.
@@ -11,7 +11,3 @@ const char *metal_kernels_path(void);  // once it is open
 
 // Returns the old limit. It takes effect while Metal is open, up to the most that the GPU allows.
 uint64_t metal_set_wired_limit(uint64_t bytes);
-
-// Memory that MLX on `device` wraps at no cost, however often.
-MUST_USE Status shared_allocate(int device, const Options *options, size_t bytes, void **out_data);
-void shared_free(int device, void *data);

@@ -213,6 +213,5 @@ static Status play_job(const MlxBridge *mlx, void *context) {
 }
 
 Status tape_run(const TapeRun *run) {
-  // The other half of the limit is for plans and for our own pools.
-  return mlx_run(run->build, (size_t)run->options->cache_limit_bytes / 2, play_job, (void *)run);
+  return mlx_run(run->build, run->options, play_job, (void *)run);
 }

@@ -22,7 +22,7 @@ enum { STACK_BYTES = 256 << 20 };
 
 typedef struct {
   MlxBuild build;
-  size_t cache_limit;
+  const Options *options;
   Status (*job)(const MlxBridge *mlx, void *context);
   void *context;
   Status status;
@@ -43,7 +43,7 @@ static struct {
 
 Status mlx_status(const char *message) {
   if (!message) return OK;
-  bool no_memory = strstr(message, "out of memory") || strstr(message, "[malloc]") ||
+  bool no_memory = strstr(message, "out of memory") || strstr(message, "malloc]") ||
                    strstr(message, "bad_alloc");
   return fail(no_memory ? STATUS_NO_MEMORY : STATUS_PLATFORM, "MLX: %s", message);
 }
@@ -68,7 +68,9 @@ const MlxBridge *mlx_if_started(MlxBuild build) { return started[build]; }
 static Status serve(const Request *request) {
   const MlxBridge *mlx;
   TRY(mlx_load(request->build, &mlx));
-  if (!started[request->build]) TRY(mlx_status(mlx->start(request->cache_limit)));
+  // The other half of the limit is for plans and for our own pools.
+  if (!started[request->build])
+    TRY(mlx_status(mlx->start((size_t)request->options->cache_limit_bytes / 2)));
   started[request->build] = mlx;
   stop_flag = request->stop_flag;
   return request->job(mlx, request->context);
@@ -85,10 +87,10 @@ static void *work(void *unused) {
   return unused;
 }
 
-Status mlx_run(MlxBuild build, size_t cache_limit,
+Status mlx_run(MlxBuild build, const Options *options,
                Status (*job)(const MlxBridge *mlx, void *context), void *context) {
   TRY(check_not_forked(worker.process, "MLX"));
-  Request request = {build, cache_limit, job, context, OK, stop_flag};
+  Request request = {build, options, job, context, OK, stop_flag};
   pthread_mutex_lock(&worker.turn);
   if (!worker.process && !(request.status = thread_start(work, STACK_BYTES)))
     worker.process = getpid();

@@ -4,7 +4,7 @@
 // leaks a worker. So one thread of ours, which never exits, does all of it for the process.
 #pragma once
 
-#include "base/status.h"
+#include "base/options.h"
 #include "mlx/bridge.h"
 
 // The first computes in the host's memory; on macOS that includes Metal.
@@ -15,8 +15,8 @@ MUST_USE Status mlx_load(MlxBuild build, const MlxBridge **out_bridge);
 const MlxBridge *mlx_if_started(MlxBuild build);  // or NULL
 
 // Runs `job` on the MLX thread and waits for it, first starting that build if need be.
-// `cache_limit` counts only then.
-MUST_USE Status mlx_run(MlxBuild build, size_t cache_limit,
+// `options` count only then, and may be NULL if it has started.
+MUST_USE Status mlx_run(MlxBuild build, const Options *options,
                         Status (*job)(const MlxBridge *mlx, void *context), void *context);
 
 // A bridge's message as a status.
