@@ -12,6 +12,8 @@ from harness import DEVICE, F32, I32, ints, model, node, normal, run_python, ses
 from test_host_caches import CACHES, HEADS, Conversation, two_layers
 from test_partitioning import foreign
 
+from onnx import TensorProto, helper
+
 ON_DEVICE = ("gpu", 0, 0x106B)
 
 
@@ -174,6 +176,21 @@ def with_cupy():
     np.testing.assert_array_equal(y.get(), 2 * np.arange(1000))
 
 
+def with_sequences_and_optionals():
+    feed = {"x": np.arange(10_000, dtype=F32)}
+    join = node("ConcatFromSequence", "s", "y", axis=0)
+    given = model([join], [feed])
+    given.graph.input[0].CopyFrom(helper.make_tensor_sequence_value_info("s", TensorProto.FLOAT, None))
+    y = session(given, fallback=True).run(None, {"s": [feed["x"]] * 2})[0]
+    np.testing.assert_array_equal(y, np.tile(feed["x"], 2))
+    for nodes, repeats in [
+        ([node("SequenceConstruct", "a a", "s"), join], 2),
+        ([node("Optional", "a", "s"), node("OptionalGetElement", "s", "y")], 1),
+    ]:
+        ours = session(model([node("Neg", "x", "a"), *nodes], [feed], "y s"), fallback=True)
+        np.testing.assert_array_equal(ours.run(None, feed)[0], np.tile(-feed["x"], repeats))
+
+
 def check_apart(*functions):
     code = "import test_binding" + "".join(f"; test_binding.{name}()" for name in functions)
     done = run_python(code, ONNXRUNTIME_EP_MLX_DEVICE=DEVICE, ONNXRUNTIME_EP_MLX_DEVICE_TENSORS=1)
@@ -181,7 +198,13 @@ def check_apart(*functions):
 
 
 def test_device_tensors():
-    check_apart("with_device_tensors", "in_any_order", "with_a_decoder", "with_lengths_on_the_device")
+    check_apart(
+        "with_device_tensors",
+        "in_any_order",
+        "with_a_decoder",
+        "with_lengths_on_the_device",
+        "with_sequences_and_optionals",
+    )
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])

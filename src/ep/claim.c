@@ -129,7 +129,10 @@ static void claim_nodes(void *context) {
   c->groups = NEW(&c->arena, int, total);
   find_reasons(c);
   decline_readers_of_added(c);
-  do count = onnx_partition(&c->arena, c->model, c->reasons, c->groups);
+  OperandHome home = !claimant->has_device_tensors      ? OPERANDS_ON_HOST
+                     : claimant->gpu && gpu_kind.memory ? OPERANDS_OUT_OF_REACH
+                                                        : OPERANDS_ON_SHARED_DEVICE;
+  do count = onnx_partition(&c->arena, c->model, home, c->reasons, c->groups);
   while (ort_version < PASSES_CAPTURES && decline_lone_captures(c));
   int claimed = hand_over(c, count);
   report_declined(c);

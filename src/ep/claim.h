@@ -11,6 +11,7 @@ typedef struct Claimant {
   Logger logger;
   const Gpu *gpu;      // or NULL
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
+  bool has_device_tensors;
   Timeline *timeline;
   const OrtSessionOptions *session;
 } Claimant;

@@ -23,6 +23,7 @@ typedef struct {
   Gpu *gpu;
   bool defers_to_cpu;  // it takes only what ONNX Runtime's CPU provider cannot run
   Backend *backend;    // made when the first group is compiled
+  bool has_device_tensors;
   Runs runs;
 } Provider;
 
@@ -30,9 +31,9 @@ static const char *get_name(const OrtEp *ep) { return ((const Provider *)ep)->na
 
 static OrtStatus *get_capability(OrtEp *ep, const OrtGraph *graph, OrtEpGraphSupportInfo *support) {
   Provider *p = (Provider *)ep;
-  return to_ort(claim_graph(
-      &(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu, &p->timeline, p->session},
-      graph, support));
+  return to_ort(claim_graph(&(Claimant){&p->options, p->logger, p->gpu, p->defers_to_cpu,
+                                        p->has_device_tensors, &p->timeline, p->session},
+                            graph, support));
 }
 
 static void release_infos(OrtEp *ep, OrtNodeComputeInfo **infos, size_t count) {
@@ -179,6 +180,7 @@ Status provider_create(const char *name, int tensor_device, const OrtSessionOpti
                                   .ReleaseNodeComputeInfos = release_infos},
                          .name = strdup(name),
                          .timeline = TIMELINE_INITIALIZER,
+                         .has_device_tensors = tensor_device != NO_DEVICE_TENSORS,
                          .runs = RUNS_INITIALIZER,
                          .logger = logger_from_ort(logger)};
   Status status = provider->name ? configure(provider, session) : out_of_memory();

@@ -63,14 +63,35 @@ static bool decline_escaping_values(Partitioner *p) {
   return changed;
 }
 
-int onnx_partition(Arena *arena, const OnnxModel *model, const char **reasons, int *out_groups) {
+static bool decline_stranded_users(Partitioner *p, OperandHome home) {
+  bool changed = false;
+  for (int n = 0; home != OPERANDS_ON_HOST && n < p->graph->nodes.count; n++) {
+    const OnnxNode *node = &p->graph->nodes.items[n];
+    for (int i = 0; !p->reasons[n] && i < operand_count(node); i++) {
+      const OnnxValue *value = operand(node, i);
+      if (!value || is_tensor(value)) continue;
+      int source = producer(p, value);
+      if (source >= 0 ? !p->reasons[source]
+                      : !value->type.is_sequence || home != OPERANDS_OUT_OF_REACH)
+        continue;
+      p->reasons[n] = arena_format(
+          p->arena, "with device_tensors, a plugin cannot be handed sequence or optional '%s'",
+          value->name);
+      changed = true;
+    }
+  }
+  return changed;
+}
+
+int onnx_partition(Arena *arena, const OnnxModel *model, OperandHome home, const char **reasons,
+                   int *out_groups) {
   const OnnxGraph *graph = &model->graph;
   Partitioner p = {arena, graph, reasons, NEW(arena, int, model->values.count), out_groups};
   for (int n = 0; n < graph->nodes.count; n++)
     FOR_EACH (result, graph->nodes.items[n].outputs)
       if (*result) p.producers[(*result)->id] = n + 1;
   do assign_levels(&p);
-  while (decline_escaping_values(&p));
+  while (decline_escaping_values(&p) || decline_stranded_users(&p, home));
 
   int *numbers = NEW(arena, int, graph->nodes.count + 2), count = 0;
   for (int n = 0; n < graph->nodes.count; n++) {
