@@ -68,16 +68,18 @@ static Status read_limit(double *out_seconds) {
   return fail(STATUS_INVALID, LIMIT_VARIABLE " is '%s', but must be seconds above 0, or inf", text);
 }
 
+// The only clock that all systems wait by may be set, so it times no more than a second.
 bool watchdog_await(double seconds) {
   if (worker.process != getpid()) return true;
-  struct timespec deadline;
-  clock_gettime(CLOCK_REALTIME, &deadline);
-  int64_t nanoseconds = deadline.tv_nsec + (int64_t)(fmin(seconds, LONGEST_SECONDS) * NANOSECONDS);
-  deadline.tv_sec += nanoseconds / NANOSECONDS;
-  deadline.tv_nsec = nanoseconds % NANOSECONDS;
+  int64_t end = timeline_now() + (int64_t)(fmin(seconds, LONGEST_SECONDS) * NANOSECONDS);
   poll_until(false);
   pthread_mutex_lock(&worker.lock);
-  while (worker.errand && !pthread_cond_timedwait(&worker.changed, &worker.lock, &deadline)) {
+  for (int64_t left; worker.errand && (left = end - timeline_now()) > 0;) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t wake = now.tv_nsec + min64(left, NANOSECONDS);
+    pthread_cond_timedwait(&worker.changed, &worker.lock,
+                           &(struct timespec){now.tv_sec + wake / NANOSECONDS, wake % NANOSECONDS});
   }
   bool ended = !worker.errand;
   pthread_mutex_unlock(&worker.lock);
