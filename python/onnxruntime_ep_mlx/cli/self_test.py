@@ -1,4 +1,4 @@
-"""`ort-mlx doctor --self-test`: each fused lowering against its decomposition, on this machine's GPU.
+"""`ort-mlx doctor --self-test`: each fused lowering on this machine's GPU, against its decomposition.
 
 What MLX computes in the same way with enable_compile=0 is compared with ONNX Runtime's CPU provider.
 The report holds no path and no name of the user's.
@@ -9,6 +9,7 @@ import platform
 import re
 import tempfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,9 @@ def compute(model: bytes, feed: dict[str, Any], **options: object) -> Any:
     if not options:
         return runtime().InferenceSession(model, settings, providers=[CPU]).run(None, feed)
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    return InferenceSession(model, settings, precision="exact", **options).run(None, feed)
+    return InferenceSession(model, settings, precision="exact", device_tensors=False, **options).run(
+        None, feed
+    )
 
 
 def difference(actual: Any, expected: Any) -> float:
@@ -82,7 +85,9 @@ def difference(actual: Any, expected: Any) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
 
 
-def check(case: Case, type_name: str, device: str, on_metal: bool) -> Outcome:
+def check(case: Case, type_name: str, backend: str) -> Outcome:
+    device = "cpu" if backend == "cpu" else "gpu"
+    on_metal = backend == "metal" or "ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR" in os.environ
     outcome = Outcome(case.name, type_name, "decomposition" if case.is_fused else "ONNX Runtime")
     try:
         model, feed = build(case, type_name)
@@ -90,7 +95,9 @@ def check(case: Case, type_name: str, device: str, on_metal: bool) -> Outcome:
             dump = Path(folder, "ir.txt")
             actual = compute(model, feed, device=device, enable_compile=True, dump_ir=dump)
             outcome.calls = sorted(set(re.findall(r"= native ([a-z]\w+)", dump.read_text())))
-        oracle = {"device": device, "enable_compile": False} if case.is_fused else {}
+        # On CUDA, MLX would take seconds to compile each decomposition.
+        plain = {"device": "cpu" if backend == "cuda" else device, "enable_compile": False}
+        oracle = plain if case.is_fused else {}
         if on_metal and case.metal_kernel and case.metal_kernel not in outcome.calls:
             raise ValueError(f"the kernel {case.metal_kernel} has failed its first check, and is not used")
         outcome.error = max(map(difference, actual, compute(model, feed, **oracle)))
@@ -134,11 +141,14 @@ def run(as_json: bool) -> int:
         if found.gpu_active
         else "the CPU; no GPU was tested",
     }
-    on_metal = found.backend == "metal" or "ONNXRUNTIME_EP_MLX_TEST_METAL_EMULATOR" in os.environ
-    outcomes = []
-    for case in cases():
-        common.progress(case.name)  # the last of these names a check that brings the process down
-        outcomes += [check(case, each, "gpu" if found.gpu_active else "cpu", on_metal) for each in case.types]
+
+    def check_types(case: Case) -> list[Outcome]:
+        common.progress(case.name)  # the last of these name a check that brings the process down
+        return [check(case, each, found.backend) for each in case.types]
+
+    # On CUDA most of the time goes into compiling kernels. Elsewhere one thread does all the work.
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16) if found.backend == "cuda" else 1) as pool:
+        outcomes = [each for some in pool.map(check_types, cases()) for each in some]
     well = all(each.ok for each in outcomes)
     if as_json:
         common.print_json({"ok": well, **facts, "checks": [asdict(each) for each in outcomes]})
