@@ -1,5 +1,6 @@
 #include "cuda/tensors.h"
 
+#include "base/counters.h"
 #include "cuda/pinned.h"
 
 // Opening takes a lock and a system call, and a run may come here ten times.
@@ -50,9 +51,11 @@ void gpu_tensor_free(Gpu *gpu, void *device) {
     return;
   }
   Status status = enter(gpu);
-  status_free(
-      status ? status
-             : wait_and_leave(CU(cuMemFreeAsync, device_address(device), CU_STREAM_PER_THREAD)));
+  if (!status)
+    status = wait_and_leave(CU(cuMemFreeAsync, device_address(device), CU_STREAM_PER_THREAD));
+  // A tensor may outlive the last session, whose end would have trimmed the pool.
+  if (!status && !counters.device_bytes) gpu_trim_pool(gpu);
+  status_free(status);
 }
 
 Status gpu_tensor_copy(Gpu *gpu, void *to, const void *from, size_t bytes) {
