@@ -49,12 +49,17 @@ def _run_ranks(function, arguments, environments, codes):
             ranks.append(subprocess.Popen(_command(function, arguments), env=environment))
             stack.callback(ranks[-1].wait)
             stack.callback(ranks[-1].kill)
-        found = [each.wait(SECONDS) for each in ranks]
+        found = [
+            None if code is None else each.wait(SECONDS) for each, code in zip(ranks, codes, strict=True)
+        ]
         assert found == codes, f"the ranks ended with {found}"
 
 
 def on_ring(size, function, *arguments, codes=None):
-    """`codes` are the exit codes of the ranks that are started; all are 0 by default."""
+    """`codes` are the exit codes of the ranks that are started; all are 0 by default.
+
+    A rank whose code is None is killed once the others have ended.
+    """
     codes = codes or [0] * size
     with hostfile(size) as path:
         each = [_environment(MLX_HOSTFILE=path, MLX_RANK=str(rank)) for rank in range(len(codes))]

@@ -4,12 +4,14 @@ import ctypes
 import itertools
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import harness
 import ml_dtypes
 import numpy as np
+import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
 import ranks
@@ -221,7 +223,7 @@ def lose_last_rank(stalls):
     group = distributed.init()
     group.all_sum(0)
     if group.rank == group.size - 1:
-        time.sleep(3 if stalls else 0.2)
+        time.sleep(ranks.SECONDS if stalls else 0.2)
         os.kill(os.getpid(), signal.SIGKILL)
     distributed.set_timeout(1)
     cause = "no answer in 1 s" if stalls else "(peer was lost|no answer in 1 s|NCCL: )"
@@ -238,8 +240,24 @@ def lose_last_rank(stalls):
     [("ring", 3, False), ("ring", 2, True), ("nccl", 2, False), ("nccl", 2, True)],
 )
 def test_the_others_outlive_a_rank_in_silence(backend, size, stalls, capfd):
-    ranks.LAUNCHERS[backend](size, lose_last_rank, stalls, codes=[0] * (size - 1) + [-signal.SIGKILL])
+    codes = [0] * (size - 1) + [None if stalls else -signal.SIGKILL]
+    ranks.LAUNCHERS[backend](size, lose_last_rank, stalls, codes=codes)
     assert capfd.readouterr() == ("", "")
+
+
+def terminate_a_wait():
+    group, feed, options = distributed.init(), {"x": np.ones(2, F32)}, ort.RunOptions()
+    model = session([ours("AllSum", "x", "y")], [feed])
+    model.run(None, feed)
+    if group.rank:
+        signal.pause()
+    threading.Timer(0.2, setattr, (options, "terminate", True)).start()
+    with pytest.raises(Exception, match="terminate flag"):
+        model.run(None, feed, options)
+
+
+def test_terminate_ends_the_wait_for_a_stalled_rank():
+    ranks.on_ring(2, terminate_a_wait, codes=[0, None])
 
 
 def outlive_on_mpi(folder):
@@ -271,8 +289,9 @@ def disagree():
         group.all_sum(np.ones(3 + group.rank))
 
 
-def test_ranks_that_disagree_get_an_error():
-    ranks.on_ring(2, disagree)
+@pytest.mark.parametrize("backend", ["ring", "nccl"])
+def test_ranks_that_disagree_get_an_error(backend):
+    ranks.LAUNCHERS[backend](2, disagree)
 
 
 def skip_a_sum():

@@ -15,7 +15,7 @@
 
 #define WHEEL_LIBRARY "../nvidia/nccl/lib/libnccl.so.2"
 
-enum { THREADS = 256, LEAVING_SECONDS = 5 };
+enum { THREADS = 256, LEAVING_SECONDS = 5, ABORTING_SECONDS = 60 };
 
 // As in nccl.h.
 enum { NCCL_SUM = 0, NCCL_MAX = 2, NCCL_BYTE = 1 };
@@ -47,6 +47,7 @@ static struct {
   CUstream stream;
   char *piece, *wide;  // of PIECE_BYTES, and twice that
   Request world;
+  _Atomic(bool) has_aborted;
   Module *combine[DTYPE_COUNT][DTYPE_COUNT];
 } room;
 
@@ -167,7 +168,9 @@ static Status move_piece(void *context) {
   const Request *r = context;
   Status status = enqueue(&r->members, &r->move);
   if (!status) status = await_stream(r->members.handle);
-  if (status) nccl.abort(r->members.handle);
+  if (!status) return OK;
+  room.has_aborted = true;
+  nccl.abort(r->members.handle);
   return status;
 }
 
@@ -180,9 +183,11 @@ static Status make_room(void) {
   return OK;
 }
 
-// An abort that is under way must end before the libraries that it uses do.
+// An abort that is under way must end before the libraries that it uses do, or the process crashes.
+// Any other call may be waiting for a peer for good.
 static void leave(void) {
   if (watchdog_await(LEAVING_SECONDS)) watchdog_run_last(release, &room.world, LEAVING_SECONDS);
+  if (room.has_aborted) watchdog_await(ABORTING_SECONDS);
 }
 
 static Status ask_join(const Launch *launch, Membership *out_group) {

@@ -12,6 +12,7 @@
 
 #include "base/options.h"
 #include "base/parallel.h"
+#include "base/stop.h"
 #include "base/timeline.h"
 
 #define LIMIT_VARIABLE "ONNXRUNTIME_EP_MLX_DISTRIBUTED_TIMEOUT"
@@ -68,28 +69,40 @@ static Status read_limit(double *out_seconds) {
   return fail(STATUS_INVALID, LIMIT_VARIABLE " is '%s', but must be seconds above 0, or inf", text);
 }
 
-// The only clock that all systems wait by may be set, so it times no more than a second.
-bool watchdog_await(double seconds) {
-  if (worker.process != getpid()) return true;
+// It wakes each second, as the only clock that all systems wait by may be set. A run that is
+// terminated ends then, so that one whose peers answer leaves the group alive.
+static Status await_errand(double seconds) {
   int64_t end = timeline_now() + (int64_t)(fmin(seconds, LONGEST_SECONDS) * NANOSECONDS);
   poll_until(false);
   pthread_mutex_lock(&worker.lock);
-  for (int64_t left; worker.errand && (left = end - timeline_now()) > 0;) {
+  Status status = OK;
+  for (int64_t left; worker.errand && !status && (left = end - timeline_now()) > 0;) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     int64_t wake = now.tv_nsec + min64(left, NANOSECONDS);
     pthread_cond_timedwait(&worker.changed, &worker.lock,
                            &(struct timespec){now.tv_sec + wake / NANOSECONDS, wake % NANOSECONDS});
+    if (worker.errand) status = stop_check();
   }
-  bool ended = !worker.errand;
+  if (worker.errand && !status)
+    status = fail(STATUS_PLATFORM,
+                  "another rank has died or stalled: no answer in %g s (" LIMIT_VARIABLE
+                  " sets the limit)",
+                  seconds);
   pthread_mutex_unlock(&worker.lock);
-  return ended;
+  return status;
 }
 
-static bool await(Errand *errand, void *context, double seconds) {
+bool watchdog_await(double seconds) {
+  Status status = worker.process == getpid() ? await_errand(seconds) : OK;
+  status_free(status);
+  return !status;
+}
+
+static Status await(Errand *errand, void *context, double seconds) {
   worker.context = context;
   set_errand(errand);
-  return watchdog_await(seconds);
+  return await_errand(seconds);
 }
 
 Status watchdog_take_turn(void) {
@@ -119,11 +132,8 @@ Status watchdog_run(Errand *errand, void *context) {
   Status status = watchdog_check();
   if (!status) status = read_limit(&seconds);
   if (!status && !worker.process && !(status = thread_start(work, 0))) worker.process = getpid();
-  if (!status && !await(errand, context, seconds))
-    return watchdog_give_up(fail(
-        STATUS_PLATFORM,
-        "another rank has died or stalled: no answer in %g s (" LIMIT_VARIABLE " sets the limit)",
-        seconds));
+  Status unanswered = status ? OK : await(errand, context, seconds);
+  if (unanswered) return watchdog_give_up(unanswered);
   if (!status && worker.outcome) status = watchdog_give_up(worker.outcome);
   if (status) free(context);
   return status;
@@ -141,7 +151,7 @@ Status watchdog_ask(Errand *errand, void *io_context, size_t bytes) {
 void watchdog_run_last(Errand *errand, void *context, double seconds) {
   if (worker.process != getpid() || pthread_mutex_trylock(&worker.turn)) return;
   if (!worker.failure) {
-    await(errand, context, seconds);
+    status_free(await(errand, context, seconds));
     worker.failure = fail(STATUS_PLATFORM, "the process is exiting");
   }
   watchdog_end_turn();
