@@ -86,6 +86,7 @@ def test_no_driver(machine):
         ({"STAND_IN_POOLS": 0}, ["Stand-in GPU has no memory pools", "enable unified memory"]),
         ({"STAND_IN_INIT_RESULT": 803}, ["does not start", "nvidia-smi", "CUDA error 803"]),
         ({"STAND_IN_PROBE_RESULT": 2}, ["a test kernel fails on Stand-in GPU", "CUDA error 2", "nvidia-smi"]),
+        ({"STAND_IN_PROBE_RESULT": 700}, ["CUDA error 700", "restart it"]),
         ({"STAND_IN_PROBE_FACTOR": 1}, ["a test kernel fails", "it gives 14 in place of 42"]),
         (
             {"STAND_IN_INIT_RESULT": NO_DEVICE, "CUDA_VISIBLE_DEVICES": "-1"},

@@ -25,12 +25,20 @@ static struct {
   int count;
 } found = {.once = PTHREAD_ONCE_INIT};
 
+// Any library's kernel may have caused one of these, and every later call repeats it.
+static bool is_sticky(CUresult result) {
+  return result == CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_LAUNCH_TIMEOUT ||
+         result == CUDA_ERROR_ASSERT || result == CUDA_ERROR_ECC_UNCORRECTABLE ||
+         (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
+}
+
 Status cuda_status(CUresult result, const char *call) {
   if (result == CUDA_SUCCESS) return OK;
   const char *text = NULL;
   driver.cuGetErrorString(result, &text);
   return fail(result == CUDA_ERROR_OUT_OF_MEMORY ? STATUS_NO_MEMORY : STATUS_PLATFORM,
-              "%s: %s (CUDA error %d)", call, text ? text : "unknown error", (int)result);
+              "%s: %s (CUDA error %d)%s", call, text ? text : "unknown error", (int)result,
+              is_sticky(result) ? ", after which the process cannot use CUDA: restart it" : "");
 }
 
 static Status describe(Gpu *gpu) {

@@ -120,8 +120,7 @@ static Status choose_device(Provider *provider, bool may_defer) {
 static Status start_tracing(Provider *provider) {
   const Options *options = &provider->options;
   if (*options->gpu_capture && !provider->gpu)
-    log_message(&provider->logger, LOG_WARNING,
-                "option gpu_capture is ignored: it needs an NVIDIA GPU");
+    log_message(&provider->logger, LOG_WARNING, "option gpu_capture is ignored: it needs a GPU");
   if (!*options->trace) return OK;
   TRY(annotate(trace_file_open(options->trace, &provider->trace), "option trace"));
   provider->timeline.listeners++;

@@ -118,7 +118,8 @@ static Status set_capture(const MlxBridge *mlx, void *path) {
 
 static Status run_tape(HostBackend *backend, const TapeRun *tape) {
   Options *options = &backend->base.options;
-  if (!*options->gpu_capture || backend->evaluations++ != options->gpu_capture_eval)
+  if (!*options->gpu_capture || backend->device == MLX_CPU ||
+      backend->evaluations++ != options->gpu_capture_eval)
     return tape_run(tape);
   TRY(mlx_run(MLX_BUILD_CPU, options, set_capture, options->gpu_capture));
   Status status = tape_run(tape);
