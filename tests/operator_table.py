@@ -17,8 +17,8 @@ a model of opset 17 holds version 14 of Add. A node is left to ONNX Runtime's ot
 
 - is not listed here, or has an attribute, input or version that we do not know;
 - holds strings, complex numbers or maps;
-- would have to hand a sequence or an optional to ONNX Runtime, which a plugin cannot do. With `device_tensors`, it
-  cannot take one from another provider either, nor on CUDA a sequence from the caller;
+- would have to hand a sequence or an optional to ONNX Runtime, which a plugin cannot do. With
+  `device_tensors`, it cannot take one from another provider either, nor on CUDA a sequence from the caller;
 - has a declined node in its body.
 
 `ort-mlx explain MODEL` gives the reason for each such node.
