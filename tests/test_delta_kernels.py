@@ -122,11 +122,35 @@ def test_states_outside_the_range_of_float16(random, dtype, queries, keys, value
     check([{**feed, "state": feed["state"] * F32(keys * values / 100)}], rule="gated", normalizes=False)
 
 
-def test_an_infinite_value_stays_in_its_channel(random):
-    feed = operands(random, [0, 200], sizes=(64, 64))
-    wanted = recur(feed)[0]
-    feed["v"][70, :, 0] = feed["state"][..., 0, :] = np.inf
-    assert_near(harness.session(network([feed])).run(None, feed)[0][..., 1:], wanted[..., 1:], F16)
+def test_what_is_not_finite_spoils_only_what_follows_from_it(random):
+    feeds = [operands(random, [0, n], sizes=(64, 64)) for n in (200, 201, 202, 203)]
+    feeds[0]["v"][70, :, 0] = feeds[0]["state"][..., 1, :] = np.inf
+    feeds[1]["k"][100, 0, 5] = feeds[2]["decay"][130, 1] = feeds[3]["q"][9, 0, 0] = np.nan
+    ours = harness.session(network(feeds))
+    for feed in feeds:
+        with np.errstate(invalid="ignore"):
+            wanted = recur(feed)[0]
+        is_finite = np.isfinite(wanted)
+        assert_near(ours.run(None, feed)[0][is_finite], wanted[is_finite], F16)
+
+
+@pytest.mark.parametrize("rule", ["gated_delta", "gated"])
+def test_gates_above_one(random, rule):
+    """A burst that is taken back, one that grows from almost nothing, and a gate barely above 1."""
+    feeds = [operands(random, [0, n], sizes=(64, 64)) for n in (200, 201, 202) + (6200,) * ON_GPU]
+    for feed in feeds[0], *feeds[3:]:
+        feed["decay"][-60:-50, 0], feed["decay"][-50:-30, 0], feed["q"][-60:-40] = 3, -2, 0
+    feeds[1]["v"][:100] = 0
+    feeds[1]["decay"][:100], feeds[1]["decay"][30] = 0.4, -40
+    feeds[2]["decay"][:] = 0.005
+    check(feeds, rule=rule)
+
+
+def test_corrections_that_overshoot(random):
+    feeds = [operands(random, [0, n], sizes=(64, 64)) for n in (200, 201)]
+    for feed in feeds:
+        feed["k"][70:90], feed["beta"][70:90], feed["q"][70:91], feed["decay"][90] = 1, 3, 0, -np.inf
+    check(feeds)
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])

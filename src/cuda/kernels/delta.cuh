@@ -3,14 +3,18 @@
 #include "sequences.cuh"
 
 // The values that a block takes of one state. The blocks of a state are neighbours.
-template <int WIDTH>
 struct StatePart {
-  static constexpr int PARTS = (VALUE_SIZE + WIDTH - 1) / WIDTH;
-  const int left = blockIdx.x % PARTS * WIDTH, head = blockIdx.x / PARTS % HEADS;
-  const Index sequence = blockIdx.x / PARTS / HEADS;
+  Index state, sequence;
+  int head, left;
+
+  __forceinline__ StatePart(int width) {
+    const int parts = (VALUE_SIZE + width - 1) / width;
+    state = blockIdx.x / parts, sequence = state / HEADS;
+    head = state % HEADS, left = blockIdx.x % parts * width;
+  }
 
   __forceinline__ Index element(int key, int value) const {
-    return Index(blockIdx.x / PARTS) * (KEY_SIZE * VALUE_SIZE) +
+    return state * (KEY_SIZE * VALUE_SIZE) +
            (VALUE_MAJOR ? value * KEY_SIZE + key : key * VALUE_SIZE + value);
   }
 };

@@ -6,15 +6,19 @@
 // - Four answerers turn the carriers' operands into outputs.
 // - A server for each stage of shared memory fills it, and writes out the outputs that have taken
 //   the place of its values.
+//
+// A state that ends up not finite is computed again token by token, with its outputs. Only so does
+// an infinity leave the tokens before it alone; and `delta_terms` asks for it with a gate of NaN.
 #include "delta_chunk.cuh"
+#include "delta_steps.cuh"
 
-constexpr int GROUP = 128;
+constexpr int GROUP = THREADS, WIDTH = 64;
 
 struct alignas(1024) Stage {
   Vectors vectors;
   Square values;
   Terms terms;
-  float most_value;  // the largest finite size among the values
+  float most_value;  // the largest size among the values
   u64 barrier;       // of the copy engine
 };
 static_assert(sizeof(Stage) == STAGE_BYTES);
@@ -40,19 +44,32 @@ struct Shared {
   Stage stages[STAGES];
   Handover handover;
 };
-static_assert(sizeof(Handover) == HANDOVER_BYTES);
+static_assert(sizeof(Handover) == HANDOVER_BYTES && sizeof(steps::Tile) <= sizeof(Handover));
 
 struct Meeting {
   int name, threads;
 
   __forceinline__ void wait() const { sync_threads(name, threads); }
   __forceinline__ void signal() const { signal_threads(name, threads); }
+
+  // Waits, and says whether any thread has given true.
+  __forceinline__ bool any(u32 vote) const {
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.u32 p, %0, 0;\nbar.red.or.pred p, %1, %2, p;\n"
+        "selp.u32 %0, 1, 0, p;\n}"
+        : "+r"(vote)
+        : "r"(name), "r"(threads)
+        : "memory");
+    return vote;
+  }
 };
 
 // Twice in each chunk. It also says that what was handed over the time before has been read.
 __forceinline__ Meeting handed() { return {1, 2 * GROUP}; }
 __forceinline__ Meeting filled(int stage) { return {2 + stage, GROUP + 32}; }
 __forceinline__ Meeting finished(int stage) { return {2 + STAGES + stage, 2 * GROUP + 32}; }
+__forceinline__ Meeting carriers() { return {14, GROUP}; }
+__forceinline__ Meeting ended() { return {15, 3 * GROUP}; }
 
 // Where a chunk is among the stages.
 struct Turn {
@@ -70,11 +87,12 @@ struct Turn {
 
 __forceinline__ int member() { return threadIdx.x % GROUP; }
 
-struct Place : StatePart<64> {
+struct Place : StatePart {
   Index first, count, chunks;
 
   __forceinline__ Place(const Args &a)
-      : first(first_token(a, sequence)),
+      : StatePart(WIDTH),
+        first(first_token(a, sequence)),
         count(first_token(a, sequence + 1) - first),
         chunks((count + CHUNK - 1) / CHUNK) {}
 };
@@ -98,16 +116,14 @@ __forceinline__ void start_copy(Stage &stage, Record &to, const Record *from) {
 #endif
 }
 
-// Adding 1 to the exponents makes those of infinity and NaN negative.
-__forceinline__ float most_finite(const uint4 (&pieces)[16]) {
-  constexpr u32 ONE = same_type<T, f16> ? 0x400 : 0x80;
-  u32 most[2] = {ONE, ONE};
+__forceinline__ float largest_size(const uint4 (&pieces)[16]) {
+  u32 most[2] = {};
   EACH (i, 64) {
     const u32 pair = bit_cast<Lanes<u32, 4>>(pieces[i / 4]).lanes[i % 4];
-    most[i % 2] = __vmaxs2(most[i % 2], (pair & 0x7fff7fff) + ONE * 0x10001);
+    most[i % 2] = __vmaxs2(most[i % 2], pair & 0x7fff7fff);
   }
   const u32 both = __vmaxs2(most[0], most[1]);
-  return widen(T{u16(__reduce_max_sync(~0u, max(both & 0xffff, both >> 16)) - ONE)});
+  return widen(T{u16(__reduce_max_sync(~0u, max(both & 0xffff, both >> 16)))});
 }
 
 // Rows past the sequence's end repeat its last one, which no term lets through.
@@ -136,11 +152,11 @@ __forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int num
     if (fills) {
       EACH (i, 16) {
         float x[8];
-        read_value(a, at.first + min(chunk * CHUNK + top + 4 * i, at.count - 1), at.head,
-                   min(group, VALUE_SIZE / 8 - 1), x);
+        read_values(a, at.first + min(chunk * CHUNK + top + 4 * i, at.count - 1), at.head,
+                    min(group, VALUE_SIZE / 8 - 1), x);
         pieces[i] = pack_piece<T>(x);
       }
-      most = most_finite(pieces);
+      most = largest_size(pieces);
     }
     if (empties) {
       finished(number).wait();
@@ -164,8 +180,8 @@ __forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int num
 
 // A warp's 16 values of the state, times 2 to the `shift`.
 struct State {
-  // The largest element of state and values stays near 2 to the AIM. Updates can be 150 times that.
-  static constexpr int AIM = 6, MOST_SHIFT = 60;
+  // The largest element of state and values stays near 2 to the AIM. Updates can be 460 times that.
+  static constexpr int AIM = 5, MOST_SHIFT = 60;
   Sums sums[PANELS];
   int shift = 0;
 
@@ -183,12 +199,17 @@ struct State {
     EACH (i, 32 * PANELS) sums[i / 32][i % 32] *= factor;
   }
 
-  template <bool SKIPS_INFINITY>
+  __forceinline__ bool is_finite() const {
+    float zeros[4] = {};
+    EACH (i, 32 * PANELS) zeros[i % 4] = fmaf(sums[i / 32][i % 32], 0, zeros[i % 4]);
+    return zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0;
+  }
+
   __forceinline__ int best_shift(float most_value) const {
     float most[4] = {};
     EACH (i, 32 * PANELS) {
       const float x = sums[i / 32][i % 32];
-      most[i % 4] = fmaxf(most[i % 4], fabsf(SKIPS_INFINITY ? fmaf(x, 0, x) : x));
+      most[i % 4] = fmaxf(most[i % 4], fabsf(x));
     }
     const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
     const int size = exponent(__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(own))));
@@ -197,9 +218,8 @@ struct State {
 
   // Says whether the shift has changed, which is rare.
   __forceinline__ bool fit(float most_value) {
-    const int change = best_shift<false>(most_value) - shift;
-    if (change >= -1 && change <= 3) return false;
-    const int best = best_shift<true>(most_value);
+    const int best = best_shift(most_value);
+    if (best - shift >= -1 && best - shift <= 3) return false;
     multiply(power_of_two(-shift));
     multiply(power_of_two(shift = best));
     return true;
@@ -264,9 +284,12 @@ __forceinline__ void carry_chunk(const Stage &stage, State &state, Handover &han
   settle(state.sums[PANELS - 1]);
 }
 
-__forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
+__forceinline__ const float *past_state(const Args &a) { return FIRST_TOKEN ? NEW_STATE : STATE; }
+
+// Says whether the state is finite. If not, it has not been written.
+__forceinline__ bool carry(const Args &a, const Place &at, Shared &shared) {
   State state;
-  const float *const past = FIRST_TOKEN ? NEW_STATE : STATE;
+  const float *const past = past_state(a);
   state.each(at, [&](float &x, Index element, bool is_real) { x = is_real ? past[element] : 0; });
   Turn turn;
 #pragma unroll 1
@@ -276,9 +299,24 @@ __forceinline__ void carry(const Args &a, const Place &at, Shared &shared) {
     finished(turn.stage).signal();
   }
   state.multiply(power_of_two(-state.shift));
+  if (carriers().any(!state.is_finite())) return false;
   state.each(at, [&](float &x, Index element, bool is_real) {
     if (is_real) NEW_STATE[element] = x;
   });
+  return true;
+}
+
+__forceinline__ void carry_by_tokens(const Args &a, const Place &at, steps::Tile &tile) {
+  const auto meet = [] { carriers().wait(); };
+#pragma unroll 1
+  for (StatePart part = at; part.left < min(at.left + WIDTH, VALUE_SIZE);
+       part.left += steps::WIDTH) {
+    steps::State state = {part};
+    state.read(past_state(a));
+    steps::take_all(a, state, tile, at.first, at.count, meet);
+    state.write(a);
+    meet();
+  }
 }
 
 // ---- Answerers
@@ -357,13 +395,16 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
     set_registers<240>();
-    carry(a, at, shared);
+    const bool is_finite = carry(a, at, shared);
+    ended().wait();
+    if (!is_finite) carry_by_tokens(a, at, *reinterpret_cast<steps::Tile *>(&shared.handover));
   } else if (warp < 8) {
     set_registers<120>();
     answer(at, shared);
+    ended().wait();
   } else {
     set_registers<144>();
     if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);
+    ended().wait();
   }
-  __syncthreads();  // no warp ends while a barrier still counts its arrival
 }

@@ -3,6 +3,9 @@
 #include "delta_chunk.cuh"
 
 constexpr int SHARERS = HEADS / KEY_HEADS, SPAN = 8, SPANS = CHUNK / SPAN, PITCH = CHUNK + 4;
+// Gates above 1, and corrections that overshoot, make terms that overflow float16 or cancel. A
+// chunk with more than this logarithm of such growth is left to the token-by-token rule.
+constexpr float MOST_GROWTH = 0.5f;
 
 using Eight = Lanes<float, 8>;
 
@@ -21,6 +24,11 @@ struct Lower {
   float rows[CHUNK][PITCH], padding[16];
 };
 
+struct Size {
+  float factor;   // c or d
+  float squares;  // of k or q
+};
+
 struct Shared {
   union {
     Vectors vectors;
@@ -30,7 +38,8 @@ struct Shared {
     };
   };
   Gates gates[2];
-  float key_factors[CHUNK], query_factors[CHUNK];
+  Size keys[CHUNK], queries[CHUNK];
+  float growths[2][2];  // by head, of each half of the chunk
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -60,7 +69,7 @@ struct Incoming {
       }
   }
 
-  __forceinline__ void scale(const Args &a, const Place &at, Square *to, float *out_factors) const {
+  __forceinline__ void scale(const Args &a, const Place &at, Square *to, Size *out_sizes) const {
     float squares[4] = {}, own = 0;
     EACH (i, 4) {
       EACH (e, 8 * PANELS) squares[i] += x[i][e / 8][e % 8] * x[i][e / 8][e % 8];
@@ -71,8 +80,9 @@ struct Incoming {
       EACH (panel, PANELS) to[panel].at(row(i), lane() % 8) = pack_piece(x[i][panel], shrink);
       own = lane() % 4 == i ? squares[i] : own;
     }
-    if (lane() % 8 < 4)
-      out_factors[row(lane() % 4)] = norm_factor(a, own) * power_of_two(exponent(own) >> 1);
+    const float factor = norm_factor(a, own) * power_of_two(exponent(own) >> 1);
+    const float shrink = power_of_two(-(exponent(own) >> 1));
+    if (lane() % 8 < 4) out_sizes[row(lane() % 4)] = {factor, own * shrink * shrink};
   }
 };
 
@@ -147,8 +157,21 @@ struct Token {
     gates.across[place] = across;
   }
 
+  // The logarithm of the most that this token can multiply an error of the state by, if above 1.
+  __forceinline__ float growth(const Shared &shared) const {
+    const Size key = shared.keys[place];
+    const float kept = HAS_BETA ? 1 - beta[0] * key.factor * key.factor * key.squares : 1;
+    const bool is_in_range = key.squares + shared.queries[place].squares < INFINITY;
+    return is_in_range ? fmaxf(decay[0] + __logf(fmaxf(fabsf(kept), 1)), 0) : INFINITY;
+  }
+
+  __forceinline__ void sum_growth(Shared &shared) const {
+    const float sum = warp_combine<32>(growth(shared), Sum());
+    if (!lane()) shared.growths[sharer % 2][place / 32] = sum;
+  }
+
   __forceinline__ void write(const Args &a, Shared &shared, Terms *all) const {
-    const float so_far = expf(before), factor = shared.key_factors[place];
+    const float so_far = expf(before), factor = shared.keys[place].factor;
     const float of_value = factor * beta[0];
     const u32 most = __reduce_max_sync(~0u, __float_as_uint(fabsf(of_value)));
     shared.gates[sharer % 2].rates[place] = factor * of_value;
@@ -158,9 +181,10 @@ struct Token {
     terms.of_recalled.set(place, factor * of_value * so_far);
     terms.so_far.set(place, so_far);
     terms.to_end.set(place, __expf(after));
-    terms.of_output.set(place, shared.query_factors[place] * SCALE);
+    terms.of_output.set(place, shared.queries[place].factor * SCALE);
     if (!lane()) terms.most_of_value[place / 32] = __uint_as_float(most);
-    if (place == CHUNK - 1) terms.gate = so_far, terms.padding = 0;
+    const bool grows = shared.growths[sharer % 2][0] + shared.growths[sharer % 2][1] > MOST_GROWTH;
+    if (place == CHUNK - 1) terms.gate = grows ? INFINITY * 0 : so_far, terms.padding = 0;
   }
 };
 
@@ -285,8 +309,8 @@ extern "C" __global__ void __launch_bounds__(128, SHARERS > 2 ? 3 : 4)
   const Incoming queries(at, [&](Index token, int piece, float(&x)[8]) {
     read_query(a, token, at.key_head, piece, x);
   });
-  keys.scale(a, at, shared.vectors.keys, shared.key_factors);
-  queries.scale(a, at, shared.vectors.queries, shared.query_factors);
+  keys.scale(a, at, shared.vectors.keys, shared.keys);
+  queries.scale(a, at, shared.vectors.queries, shared.queries);
   if constexpr (IS_HOPPER) publish_shared();
   __syncthreads();
   write_vectors(reinterpret_cast<Vectors *>(ALL_VECTORS)[index], shared.vectors);
@@ -300,6 +324,7 @@ extern "C" __global__ void __launch_bounds__(128, SHARERS > 2 ? 3 : 4)
     const int heads = min(2, SHARERS - first);
     if (first) token = Token(a, at, first);
     token.sum_within_span(shared.gates[token.sharer % 2]);
+    token.sum_growth(shared);
     __syncthreads();
     token.sum_across_spans(shared.gates[token.sharer % 2]);
     token.write(a, shared, terms);

@@ -9,10 +9,10 @@
 
 #include "cuda/sequences.h"
 
-enum { STEP_THREADS = 128, STEP_VALUES = 32, MOST_STEP_KEY_SIZE = 256, MOST_STEP_FLOATS = 1280 };
+enum { STEP_VALUES = 32, MOST_STEP_KEY_SIZE = 256, MOST_STEP_FLOATS = 1280 };
 enum { CHUNK = 64, CHUNK_VALUES = 64, MOST_CHUNK_KEY_SIZE = 128, LEAST_MEAN_LENGTH = 32 };
 enum { SQUARE_BYTES = 8192, COLUMNS_BYTES = 5 * CHUNK * 4 + 16, MOST_STAGES = 3, GROUP = 128 };
-enum { TERMS_SHARED_BYTES = 52 << 10, PARTS = 4, LEAST_PARTED_LENGTH = 6144 };
+enum { TERMS_SHARED_BYTES = 53 << 10, PARTS = 4, LEAST_PARTED_LENGTH = 6144 };
 
 typedef struct {
   GatedDelta d;
@@ -87,25 +87,31 @@ static Sym *define_states(Kernel *k, const Delta *delta, int values) {
   return sym_times(k->g, delta->states, delta->heads * ceil_div(delta->value_size, values));
 }
 
-static void add_steps(Kernel *k, const Delta *delta, bool only_captures) {
+// For kernels/delta_steps.cuh.
+static void define_steps(Kernel *k, const Delta *delta, int captured, bool is_single,
+                         bool only_captures) {
   int key_lanes = kernel_lanes(k, ir_dim(k->g, delta->d.key, 3), 4);
   int value_lanes = kernel_lanes(k, ir_dim(k->g, delta->d.value, 3), 4);
-  define_sizes(k, delta);
-  kernel_define(k, "THREADS", "%d", STEP_THREADS);
+  kernel_define(k, "THREADS", "%d", GROUP);
   kernel_define(k, "QUERY_HEADS", "%d", (int)delta->query_heads);
   kernel_define(k, "QUERIES", "%d", (int)delta->queries);
   kernel_define(k, "KEY_LANES", "%d", key_lanes);
   kernel_define(k, "VALUE_LANES", "%d", value_lanes);
   kernel_define(k, "BY_CHANNEL", "%d", delta->by_channel);
-  kernel_define(k, "CAPTURED", "%d", (int)delta->d.captured);
-  kernel_define(k, "IS_SINGLE", "%d",
-                !delta->d.bounds && guard_is(k->g, delta->sequences.length, 1));
+  kernel_define(k, "CAPTURED", "%d", captured);
+  kernel_define(k, "IS_SINGLE", "%d", is_single);
   kernel_define(k, "ONLY_CAPTURES", "%d", only_captures);
   define_readers(k, delta, key_lanes);
   define_reader(k, delta, "read_value", delta->d.value, value_lanes);
+}
+
+static void add_steps(Kernel *k, const Delta *delta, bool only_captures) {
+  bool is_single = !delta->d.bounds && guard_is(k->g, delta->sequences.length, 1);
+  define_sizes(k, delta);
+  define_steps(k, delta, (int)delta->d.captured, is_single, only_captures);
   if (delta->d.captured) define_result(k, delta, "UPDATES", DELTA_UPDATES);
   Sym *blocks = define_states(k, delta, STEP_VALUES);
-  kernel_variant(k, (Variant){.name = "delta_steps", .grid = {blocks}, .threads = STEP_THREADS});
+  kernel_variant(k, (Variant){.name = "delta_steps", .grid = {blocks}, .threads = GROUP});
 }
 
 // The memory between the two kernels of the chunked form.
@@ -146,7 +152,8 @@ static void add_carrying(Kernel *k, const Delta *delta, const Between *between) 
   kernel_define(k, "STAGES", "%d", stages);
   kernel_define(k, "STAGE_BYTES", "%d", stage_bytes);
   kernel_define(k, "HANDOVER_BYTES", "%d", handover_bytes);
-  define_reader(k, delta, "read_value", d->value, 8);
+  define_steps(k, delta, 0, false, false);
+  define_reader(k, delta, "read_values", d->value, 8);
   Sym *blocks = define_states(k, delta, CHUNK_VALUES);
   kernel_variant(k, (Variant){.name = "delta_chunks",
                               .grid = {blocks},
