@@ -14,12 +14,33 @@
 
 constexpr int GROUP = THREADS, WIDTH = 64;
 
+// Named barriers that some warps only arrive at would do, but racecheck then loses track of others.
+struct Barrier {
+  u64 word;
+
+  __forceinline__ u32 address() const { return shared_address(&word); }
+  __forceinline__ void arrive() { barrier_arrive(address()); }
+
+  __forceinline__ void wait(u32 round) const {
+#if IS_HOPPER
+    barrier_wait(address(), round);
+#else
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\nmbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(address()),
+        "r"(round & 1)
+        : "memory");
+#endif
+  }
+};
+
 struct alignas(1024) Stage {
   Vectors vectors;
   Square values;
   Terms terms;
-  float most_value;  // the largest size among the values
-  u64 barrier;       // of the copy engine
+  float most_value;          // the largest size among the values
+  Barrier filled, finished;  // a phase for each chunk
+  Barrier closed;            // its server has written all outputs
 };
 static_assert(sizeof(Stage) == STAGE_BYTES);
 
@@ -49,8 +70,10 @@ static_assert(sizeof(Handover) == HANDOVER_BYTES && sizeof(steps::Tile) <= sizeo
 struct Meeting {
   int name, threads;
 
-  __forceinline__ void wait() const { sync_threads(name, threads); }
-  __forceinline__ void signal() const { signal_threads(name, threads); }
+  // Unlike `sync_threads`, it lets the threads come from different places in the code.
+  __forceinline__ void wait() const {
+    asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  }
 
   // Waits, and says whether any thread has given true.
   __forceinline__ bool any(u32 vote) const {
@@ -66,10 +89,7 @@ struct Meeting {
 
 // Twice in each chunk. It also says that what was handed over the time before has been read.
 __forceinline__ Meeting handed() { return {1, 2 * GROUP}; }
-__forceinline__ Meeting filled(int stage) { return {2 + stage, GROUP + 32}; }
-__forceinline__ Meeting finished(int stage) { return {2 + STAGES + stage, 2 * GROUP + 32}; }
-__forceinline__ Meeting carriers() { return {14, GROUP}; }
-__forceinline__ Meeting ended() { return {15, 3 * GROUP}; }
+__forceinline__ Meeting carriers() { return {2, GROUP}; }
 
 // Where a chunk is among the stages.
 struct Turn {
@@ -79,8 +99,8 @@ struct Turn {
     return stage + 1 < STAGES ? Turn{stage + 1, round} : Turn{0, round + 1};
   }
 
-  __forceinline__ Stage &await_copies(Shared &shared) const {
-    if constexpr (IS_HOPPER) barrier_wait(shared_address(&shared.stages[stage].barrier), round);
+  __forceinline__ Stage &await_stage(Shared &shared) const {
+    shared.stages[stage].filled.wait(round);
     return shared.stages[stage];
   }
 };
@@ -103,11 +123,11 @@ template <class Record>
 __forceinline__ void start_copy(Stage &stage, Record &to, const Record *from) {
 #if IS_HOPPER
   if (!is_elected()) return;
-  barrier_expect(shared_address(&stage.barrier), sizeof to);
+  barrier_expect(stage.filled.address(), sizeof to);
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(&to)),
-      "l"(from), "n"(sizeof to), "r"(shared_address(&stage.barrier))
+      "l"(from), "n"(sizeof to), "r"(stage.filled.address())
       : "memory");
 #else
   for (int byte = threadIdx.x % 32 * 16; byte < sizeof to; byte += 512)
@@ -159,7 +179,7 @@ __forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int num
       most = largest_size(pieces);
     }
     if (empties) {
-      finished(number).wait();
+      stage.finished.wait(chunk / STAGES - 1);
       if (fills) start_copies();
       const Index row = (chunk - STAGES) * CHUNK + top;
       T *const to = OUTPUT + (u64(at.first + row) * HEADS + at.head) * VALUE_SIZE + 8 * group;
@@ -172,8 +192,9 @@ __forceinline__ void serve(const Args &a, const Place &at, Stage &stage, int num
     EACH (i, 16) stage.values.at(top + 4 * i, piece) = pieces[i];
     if (threadIdx.x % 32 == 0) stage.most_value = most;
     if (!IS_HOPPER) await_copies<0>();
-    filled(number).signal();
+    stage.filled.arrive();
   }
+  stage.closed.arrive();
 }
 
 // ---- Carriers
@@ -294,9 +315,8 @@ __forceinline__ bool carry(const Args &a, const Place &at, Shared &shared) {
   Turn turn;
 #pragma unroll 1
   for (Index left = at.chunks; left; left--, turn = turn.next()) {
-    filled(turn.stage).wait();
-    carry_chunk(turn.await_copies(shared), state, shared.handover);
-    finished(turn.stage).signal();
+    carry_chunk(turn.await_stage(shared), state, shared.handover);
+    shared.stages[turn.stage].finished.arrive();
   }
   state.multiply(power_of_two(-state.shift));
   if (carriers().any(!state.is_finite())) return false;
@@ -367,8 +387,8 @@ __forceinline__ void answer(const Place &at, Shared &shared) {
 #pragma unroll 1
   for (Index left = at.chunks; left; left--, turn = turn.next()) {
     handed().wait();
-    answer_chunk(turn.await_copies(shared), shared.handover);
-    finished(turn.stage).signal();
+    answer_chunk(turn.await_stage(shared), shared.handover);
+    shared.stages[turn.stage].finished.arrive();
   }
 }
 
@@ -385,26 +405,26 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1)
     delta_chunks(const __grid_constant__ Args a) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared &shared = *reinterpret_cast<Shared *>(memory);
-#if IS_HOPPER
-  if (threadIdx.x < STAGES) barrier_init(shared_address(&shared.stages[threadIdx.x].barrier), 2);
-  publish_shared();
+  if (threadIdx.x < STAGES) {
+    barrier_init(shared.stages[threadIdx.x].filled.address(), 32 + 2 * IS_HOPPER);
+    barrier_init(shared.stages[threadIdx.x].finished.address(), 2 * GROUP);
+    barrier_init(shared.stages[threadIdx.x].closed.address(), 32);
+  }
+  if constexpr (IS_HOPPER) publish_shared();
   __syncthreads();
-#endif
   await_inputs();
   const Place at(a);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4) {
     set_registers<240>();
-    const bool is_finite = carry(a, at, shared);
-    ended().wait();
-    if (!is_finite) carry_by_tokens(a, at, *reinterpret_cast<steps::Tile *>(&shared.handover));
+    if (carry(a, at, shared)) return;
+    EACH (stage, STAGES) shared.stages[stage].closed.wait(0);
+    carry_by_tokens(a, at, *reinterpret_cast<steps::Tile *>(&shared.handover));
   } else if (warp < 8) {
     set_registers<120>();
     answer(at, shared);
-    ended().wait();
   } else {
     set_registers<144>();
     if (warp - 8 < STAGES) serve(a, at, shared.stages[warp - 8], warp - 8);
-    ended().wait();
   }
 }
