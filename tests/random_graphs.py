@@ -426,8 +426,8 @@ def draw_shapes(random, family, count, most_elements):
     return [first, max(shapes[:40], key=np.prod), *shapes[: count - 2]]
 
 
-def draw(random, most_elements, feeds=8):
-    """A drawing, and the names of the values that its moves gave."""
+def draw(random, most_elements, feeds=8, is_bushy=False):
+    """A drawing, and the names of the values that its moves gave. A bushy one has branches side by side."""
     family, dtype = random.choice([*MOVES, "tokens"]), [F32, F16][random.integers(2)]
     shapes = draw_shapes(random, family, feeds, most_elements)
     if random.random() < 0.25:
@@ -440,11 +440,17 @@ def draw(random, most_elements, feeds=8):
         }
         for shape in shapes
     ]
-    b, names, count = Drawing(random, dtype, arrays, most_elements), ["y", "x"], random.integers(5, 13)
+    b, names, count = (
+        Drawing(random, dtype, arrays, most_elements),
+        ["y", "x"],
+        random.integers(5, 13) + 8 * is_bushy,
+    )
     while len(names) < count:
         move = b.pick(*MOVES[family])
         for _ in range(4):
-            x, y = (names[-min(random.geometric(each), len(names))] for each in (0.6, 0.35))
+            x, y = (
+                names[-min(random.geometric(each), len(names))] for each in (0.2 if is_bushy else 0.6, 0.35)
+            )
             mark = len(b.nodes)
             try:
                 names.append(move(b, x, y) if b.rank(x) else b.op("Unsqueeze", x, ints(0)))

@@ -18,7 +18,9 @@ GRAPHS = int(os.environ.get("ORT_MLX_GRAPHS", QUICK))
 
 def drawn(seed):
     sizes = [5000, 5000, 50_000, 5000, 50_000, 400_000, 5000, 50_000, 400_000, 50_000, 4_000_000]
-    return draw(seeded(f"graph {seed}"), sizes[seed % (3 if seed < QUICK else len(sizes))])
+    return draw(
+        seeded(f"graph {seed}"), sizes[seed % (3 if seed < QUICK else len(sizes))], is_bushy=seed % 7 == 3
+    )
 
 
 def verified_bits(drawing, outputs, order, threads=1, **options):
