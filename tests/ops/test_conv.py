@@ -74,6 +74,15 @@ def test_conv_transpose(seed):
     check([node("ConvTranspose", "x w b", "y", group=groups, **attributes)], feeds, constants=weights)
 
 
+@pytest.mark.parametrize(("kernel", "strides"), [([3, 3], [2, 2]), ([5, 2], [3, 4]), ([7], [3])])
+def test_conv_transpose_takes_an_infinity_as_far_as_its_taps(kernel, strides):
+    random = seeded("reach")
+    x = normal(random, 2, 4, *[6] * len(kernel))
+    x[0, 1].flat[3], x[1, 2].flat[-2] = np.inf, np.nan
+    up = node("ConvTranspose", "x w", "y", strides=strides, pads=[1, 0] * len(kernel))
+    check([up], [{"x": x}], constants={"w": normal(random, 4, 3, *kernel)})
+
+
 def test_conv_transpose_is_one_plan_without_stuffed_zeros():
     random = seeded("phases")
     feeds = [{"x": normal(random, 1, 4, length)} for length in (50, 61, 200)]

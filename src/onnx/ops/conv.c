@@ -40,8 +40,8 @@ static bool divides(Graph *g, int64_t divisor, Sym *size) {
 // ---- ConvTranspose
 //
 // Input i and tap k meet at position i * stride + k. So the positions with remainder r, a phase,
-// are an ordinary convolution with the taps r, r + stride, .. in reverse. All phases are computed
-// at once, as output channels, and then interleaved.
+// are an ordinary convolution with the taps r, r + stride, .. in reverse. Phases with as many taps
+// are computed at once, as output channels, and then all are interleaved.
 
 typedef struct {
   Window window;
@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
   int64_t stride;
   Sym *phases;           // those that have taps
+  Sym *longer;           // how many of the first have one more than the others
   Sym *first, *outputs;  // the part of the interleaved phases that is the result
 } Phases;
 
@@ -73,8 +74,9 @@ static Sym *transposed_size(Graph *g, const Transposed *t, int axis, int axes, W
 // Turns `along` into the window of the convolution that gives the phases.
 static Phases plan_phases(Graph *g, WindowAxis *along, Sym *outputs) {
   Sym *stride = sym_int(g, along->stride), *cropped = along->before;
-  Phases phases = {along->stride, sym_min(g, stride, along->taps), sym_mod(g, cropped, stride),
-                   outputs};
+  Phases phases = {along->stride, sym_min(g, stride, along->taps), NULL,
+                   sym_mod(g, cropped, stride), outputs};
+  phases.longer = sym_mod(g, along->taps, phases.phases);
   Sym *end = sym_ceil_div(g, sym_add(g, cropped, outputs), stride);
   along->taps = sym_ceil_div(g, along->taps, stride);
   along->span = sym_plus(g, sym_times(g, sym_plus(g, along->taps, -1), along->dilation), 1);
@@ -90,7 +92,7 @@ static Node *interleave(Graph *g, Node *x, int axis, int64_t stride) {
   return ir_flatten(g, ir_pad(g, x, axis + 1, sym_int(g, 0), missing, NULL), axis, axis + 2);
 }
 
-// From [in, out / groups, taps..] to [groups * phases.. * out / groups, taps.., in / groups].
+// From [in, out / groups, taps..] to [groups, phases.., out / groups, taps.., in / groups].
 static Node *phase_weight(Graph *g, Node *weight, int64_t groups, const WindowAxis *along,
                           const Phases *phases) {
   int axes = ir_rank(weight) - 2;
@@ -108,17 +110,37 @@ static Node *phase_weight(Graph *g, Node *weight, int64_t groups, const WindowAx
     weight = ir_flip(g, weight, 3 + 2 * i);
     weight = ir_move_axis(g, weight, 4 + 2 * i, 1 + i);
   }
-  return ir_flatten(g, ir_move_axis(g, weight, 1 + axes, -1), 0, axes + 2);
+  return ir_move_axis(g, weight, 1 + axes, -1);
 }
 
-// From [batch, spatial.., groups * phases.. * channels] to [batch, outputs.., groups * channels].
-static Node *join_phases(Graph *g, Node *y, int64_t groups, Sym *channels, const Phases *phases) {
-  int axes = ir_rank(y) - 2;
-  Shape shape = y->shape;
-  shape.dim[axes + 1] = sym_int(g, groups);
-  for (int i = 0; i < axes; i++) shape_push(g, &shape, phases[i].phases);
-  shape_push(g, &shape, channels);
-  y = ir_reshape(g, y, shape);
+// Gives [batch, spatial.., groups, phases.., channels]. From `axis` on, the shorter phases go apart
+// and drop their tap of zeros, which would make NaN of an infinity.
+static Node *convolve_phases(Graph *g, Node *x, Node *weight, const WindowAxis *along,
+                             const Phases *phases, int axis) {
+  int axes = ir_rank(x) - 2;
+  if (axis == axes) {
+    Node *y = convolve_channels_last(g, x, ir_flatten(g, weight, 0, axes + 2),
+                                     guard_value(g, ir_dim(g, weight, 0)), along);
+    Shape shape = y->shape;
+    shape.rank--;
+    shape_extend(g, &shape, &weight->shape, 0, axes + 2);
+    return ir_reshape(g, y, shape);
+  }
+  Sym *longer = phases[axis].longer;
+  if (guard_is(g, longer, 0)) return convolve_phases(g, x, weight, along, phases, axis + 1);
+  WindowAxis *shorter = arena_copy(g->arena, along, axes * sizeof *along), *own = &shorter[axis];
+  own->taps = sym_plus(g, own->taps, -1);
+  own->span = sym_plus(g, own->span, -1);
+  own->before = sym_plus(g, own->before, -1);
+  Node *first = ir_slice(g, weight, 1 + axis, sym_int(g, 0), longer, 1);
+  Node *rest = ir_slice(g, weight, 1 + axis, longer, sym_sub(g, phases[axis].phases, longer), 1);
+  rest = ir_slice(g, rest, axes + 2 + axis, sym_int(g, 1), own->taps, 1);
+  return ir_concat2(g, convolve_phases(g, x, first, along, phases, axis + 1),
+                    convolve_phases(g, x, rest, shorter, phases, axis + 1), axes + 2 + axis);
+}
+
+// From those to [batch, outputs.., groups * channels].
+static Node *join_phases(Graph *g, Node *y, int axes, const Phases *phases) {
   for (int i = 0; i < axes; i++) y = ir_move_axis(g, y, axes + 2 + i, 2 + 2 * i);
   for (int i = 0; i < axes; i++) y = interleave(g, y, i + 1, phases[i].stride);
   y = ir_flatten(g, y, axes + 1, axes + 3);
@@ -152,9 +174,8 @@ static void lower_conv_transpose(Lowering *l) {
     }
     phases[i] = plan_phases(g, &along[i], outputs);
   }
-  Node *y =
-      convolve_channels_last(g, x, phase_weight(g, weight, groups, along, phases), groups, along);
-  y = ir_move_axis(g, join_phases(g, y, groups, ir_dim(g, weight, 1), phases), -1, 1);
+  Node *y = convolve_phases(g, x, phase_weight(g, weight, groups, along, phases), along, phases, 0);
+  y = ir_move_axis(g, join_phases(g, y, axes, phases), -1, 1);
   output(l, 0, bias ? ir_add(g, y, per_channel(g, bias, y)) : y);
 }
 
