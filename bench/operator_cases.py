@@ -1,67 +1,9 @@
-"""The cases of operators.py. Each is one node, at a size where launching counts and one where work does."""
+"""The cases of operators.py, each at a size where launching counts and at one where work does."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache
 
 import numpy as np
-
-F16, F32 = np.float16, np.float32
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """A tensor that is drawn when it is needed: normal floats, or with `below` uniform numbers."""
-
-    shape: tuple[int, ...]
-    dtype: type = F32
-    below: float = 0
-    scale: float = 1
-    constant: bool = False
-    boxes: bool = False  # each row ascends, so that it is two corners
-
-    def draw(self, seed: int) -> np.ndarray:
-        pool = numbers(uniform=self.below > 0)
-        values = np.resize(pool[seed:], self.shape) * F32(self.below or self.scale)
-        if self.boxes:
-            values.sort()
-        return values > 1 if self.dtype is bool else values.astype(self.dtype, copy=False)
-
-
-@cache
-def numbers(uniform: bool) -> np.ndarray:
-    random = np.random.default_rng(0)
-    return (random.random(2**23) * 0.99999).astype(F32) if uniform else random.standard_normal(2**23, F32)
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    op: str
-    operands: tuple[Drawn | np.ndarray | None, ...]  # an array is a constant
-    attributes: dict[str, object] = field(default_factory=dict)
-    outputs: int = 1
-
-
-def x(*shape: int, dtype: type = F32) -> Drawn:
-    return Drawn(shape, dtype)
-
-
-def weight(*shape: int, dtype: type = F32) -> Drawn:
-    return Drawn(shape, dtype, scale=0.03, constant=True)
-
-
-def indices(below: int, *shape: int) -> Drawn:
-    return Drawn(shape, np.int64, below)
-
-
-def ints(*values: int) -> np.ndarray:
-    return np.array(values, np.int64)
-
-
-def case(name: str, *operands: Drawn | np.ndarray | None, outputs: int = 1, **attributes: object) -> Case:
-    """The name begins with the operator."""
-    return Case(name, name.partition("-")[0], operands, attributes, outputs)
+from operator_notation import F16, F32, Case, Drawn, case, contrib, indices, ints, program, weight, x
 
 
 def arithmetic(rows: int, columns: int) -> Iterator[Case]:
@@ -72,7 +14,6 @@ def arithmetic(rows: int, columns: int) -> Iterator[Case]:
     yield case("Pow", matrix, np.array(3, F32))
     yield case("Where", x(rows, columns, dtype=bool), matrix, matrix)
     yield case("Cast", matrix, to=10)
-    yield case("QuantizeLinear", matrix, np.array(0.05, F32), np.array(3, np.int8))
     yield case("ReduceSum-rows", matrix, ints(1))
     yield case("ReduceMax-columns", matrix, ints(0))
     yield case("ReduceL2-all", half)
@@ -86,8 +27,108 @@ def arithmetic(rows: int, columns: int) -> Iterator[Case]:
     yield case("CumSum-rows", matrix, np.array(1))
     yield case("CumSum-columns", matrix, np.array(0))
     yield case("CumSum-line", x(rows * columns // 64), np.array(0))
+    yield case("Sum", *[matrix] * 4)
+    yield case("Mod", indices(1000, rows, columns // 2), ints(7))
+    yield case("BitwiseAnd", *[Drawn((rows, columns), np.int32, 1000)] * 2)
+    yield case("Greater", matrix, matrix)
+    yield case("Clip", half, np.array(0, F16), np.array(1, F16))
+    yield case("Gelu", matrix, opset=20)
+    yield case("PRelu", matrix, weight(columns))
+    yield case("ReduceLogSumExp", matrix, ints(1))
+    yield case("Hardmax", matrix)
+    yield case("LpNormalization", matrix)
+    yield case("RMSNormalization", half, weight(columns, dtype=F16), opset=23)
+    yield case("Det", x(rows // 2, 4, 4))
+    yield contrib("Inverse", x(rows // 32, 16, 16))
+
+
+def signals(rows: int, columns: int) -> Iterator[Case]:
     yield case("DFT", x(rows // 4, columns, 1), axis=1, onesided=1)
+    yield case("DFT-inverse", x(rows // 4, columns // 4, 2), axis=1, inverse=1)
+    yield case("DFT-line", x(1, rows * columns // 32, 2), axis=1)
     yield case("STFT", x(1, rows * columns // 16, 1), np.array(160), weight(400), np.array(400))
+
+
+def training(rows: int, columns: int) -> Iterator[Case]:
+    matrix, labels = x(rows, columns), indices(columns, rows)
+    yield case("SoftmaxCrossEntropyLoss", matrix, labels)
+    yield case("NegativeLogLikelihoodLoss", matrix, labels)
+    yield case("Dropout-random", matrix, np.array(0.25, F32), np.array(True))
+    yield case("RandomNormalLike-random", matrix)
+    yield case("RandomUniformLike-random", matrix)
+    yield case("Multinomial-random", x(rows, columns // 8), sample_size=256)
+
+
+def control(rows: int, columns: int) -> Iterator[Case]:
+    matrix, trips = x(rows, columns // 8), np.array(16)
+    branches = "then_branch = t () => (float[] a) { a = Tanh(x1) }, else_branch = e () => (float[] b) { b = Neg(x1) }"
+    yield program("If", [f"y = If <{branches}> (x0)"], x(1, dtype=bool), x(rows, columns))
+    step = "(int64 i, bool go, float[] s) => (bool on, float[] t) { m = Mul(s, x2) t = Tanh(m) on = %s }"
+    for name, condition in (("Loop", "Identity(go)"), ("Loop-while", "Less(i, x0)")):
+        lines = [f"y = Loop <body = g {step % condition}> (x0, x1, x2)"]
+        yield program(name, lines, trips, np.array(True), matrix)
+    body = "g (float[] s, float[] e) => (float[] t, float[] o) { m = Add(s, e) t = Tanh(m) o = Neg(t) }"
+    lines = [f"y, z = Scan <num_scan_inputs = 1, body = {body}> (x0, x1)"]
+    yield program("Scan", lines, matrix, x(16, rows, columns // 8))
+    lines = ["s = SplitToSequence(x0, x1)", "y = ConcatFromSequence <axis = 1> (s)"]
+    yield program("SplitToSequence", lines, x(rows, columns), np.array(rows // 8))
+    lines = ["s = SequenceConstruct(x0, x1)", "t = SequenceInsert(s, x0)", "y = SequenceAt(t, x2)"]
+    yield program("SequenceAt", lines, matrix, matrix, np.array(1))
+
+
+def quantization(rows: int, columns: int) -> Iterator[Case]:
+    scale, zero, signed = np.array(0.05, F32), np.array(3, np.int8), Drawn((rows, columns), np.int8, 100)
+    yield case("QuantizeLinear", x(rows, columns), scale, zero)
+    yield case("QuantizeLinear-channels", x(rows, columns), np.full(columns, scale), np.full(columns, zero))
+    yield case("DequantizeLinear", signed, scale, zero)
+    yield case("DynamicQuantizeLinear", x(rows, columns), outputs=3)
+    yield case("MatMulInteger", signed, Drawn((columns, columns), np.int8, 100, constant=True), zero)
+    packed = Drawn((columns, columns // 32, 16), np.uint8, 256, constant=True)
+    scales = weight(columns, columns // 32, dtype=F16)
+    for name, count in (("MatMulNBits", rows), ("MatMulNBits-vector", 1)):
+        left = x(count, columns, dtype=F16)
+        yield contrib(name, left, packed, scales, K=columns, N=columns, bits=4, block_size=32)
+    table = Drawn((rows, columns // 2), np.uint8, 256, constant=True)
+    operands = (table, indices(rows, rows), weight(rows, columns // 32, dtype=F16))
+    yield contrib("GatherBlockQuantized", *operands, block_size=32, bits=4)
+
+
+def transformers(batch: int, length: int, heads: int) -> Iterator[Case]:
+    width = 64 * heads
+    tokens, vector = x(batch, length, width, dtype=F16), weight(width, dtype=F16)
+    joined = (weight(width, 3 * width, dtype=F16), weight(3 * width, dtype=F16))
+    yield contrib("Attention-projected", tokens, *joined, num_heads=heads)
+    yield case("Attention", *[x(batch, heads, length, 64, dtype=F16)] * 3, opset=23, is_causal=1)
+    yield contrib("MultiHeadAttention", tokens, tokens, tokens, num_heads=heads)
+    yield contrib("MultiHeadAttention-float", *[x(batch, length, width)] * 3, num_heads=heads)
+    keys = x(batch, length, width // 2, dtype=F16)
+    lengths = (np.full(batch, length - 1, np.int32), np.array(length, np.int32))
+    operands = (tokens, keys, keys, None, None, *lengths)
+    yield contrib("GroupQueryAttention", *operands, outputs=3, num_heads=heads, kv_num_heads=heads // 2)
+    angles = [weight(length, 32, dtype=F16)] * 2
+    yield contrib("RotaryEmbedding", tokens, indices(length, batch, length), *angles)
+    yield contrib("SkipLayerNormalization", tokens, tokens, vector, vector, vector)
+    yield contrib("SkipSimplifiedLayerNormalization", tokens, tokens, vector)
+    words = Drawn((batch, length), np.int32, 1000)
+    tables = (weight(1000, width, dtype=F16), weight(length, width, dtype=F16), None, vector, vector)
+    yield contrib(
+        "EmbedLayerNormalization", words, None, *tables, np.ones((batch, length), np.int32), outputs=2
+    )
+    yield contrib("BiasGelu", tokens, vector)
+    yield contrib("FastGelu", tokens, vector)
+    yield contrib("QuickGelu", tokens)
+    yield contrib("BiasSplitGelu", x(batch, length, 2560, dtype=F16), weight(2560, dtype=F16))
+    scores = (x(batch, 4, length, length, dtype=F16), x(batch, 1, 1, length, dtype=F16))
+    yield contrib("BiasSoftmax", *scores, axis=3, is_inner_broadcast=1)
+    experts = (weight(8, width, width, dtype=F16), None, weight(8, width, width, dtype=F16))
+    routes = Drawn((batch * length, 8), F16)
+    yield contrib("MoE", x(batch * length, width, dtype=F16), routes, *experts, k=2, activation_type="gelu")
+    gates = Drawn((batch, length, heads), F16, below=1)
+    operands = (*[Drawn((batch, length, width), F16, scale=0.1)] * 3, None, None, gates)
+    counts = {"q_num_heads": heads, "kv_num_heads": heads}
+    yield contrib("LinearAttention", *operands, outputs=2, update_rule="delta", **counts)
+    lines = (x(batch, width, length, dtype=F16), weight(width, 1, 4, dtype=F16))
+    yield contrib("CausalConvWithState", *lines, outputs=2, activation="silu")
 
 
 def movement(rows: int, columns: int) -> Iterator[Case]:
@@ -104,6 +145,11 @@ def movement(rows: int, columns: int) -> Iterator[Case]:
     yield case("Tile", x(rows // 4, columns // 4), ints(4, 4))
     yield case("Expand", x(rows, 1), ints(rows, columns))
     yield case("Trilu", matrix)
+    yield case("Reshape", matrix, ints(-1))
+    yield case("EyeLike", matrix)
+    yield case("ReverseSequence", x(rows // 8, 8, columns), np.arange(8) % 4 + rows // 8 - 3)
+    cache = (x(4, 2, rows, columns // 8), x(4, 2, 4, columns // 8), indices(rows - 4, 4))
+    yield case("TensorScatter", *cache, opset=24)
     yield case("OneHot", indices(columns, rows), np.array(columns), np.array([0, 1], F32))
     yield case("Gather-rows", matrix, indices(rows, rows))
     yield case("Gather-columns", matrix, indices(columns, columns), axis=1)
@@ -121,6 +167,7 @@ def searching(rows: int, columns: int) -> Iterator[Case]:
     yield case("TopK-sort", x(rows // 8, columns), ints(columns), outputs=2)
     yield case("TopK-sort-line", x(rows * columns // 64), ints(rows * columns // 64), outputs=2)
     yield case("NonZero", x(rows, columns, dtype=bool))
+    yield case("Unique", indices(columns, rows * 32))
     yield case("Compress", x(rows, columns), x(rows, dtype=bool), axis=0)
     boxes, scores = Drawn((1, 2 * rows, 4), below=1, boxes=True), Drawn((1, columns // 32, 2 * rows), below=1)
     yield case("NonMaxSuppression", boxes, scores, ints(100), np.array([0.5], F32), np.array([0.7], F32))
@@ -141,6 +188,16 @@ def images(batch: int, channels: int, side: int) -> Iterator[Case]:
     yield case("BatchNormalization", image, vector, vector, vector, np.ones(channels, F32))
     yield case("InstanceNormalization", image, vector, vector)
     yield case("LRN", image, size=5)
+    pixels = x(batch, side, side, channels, dtype=F16)
+    yield contrib("GroupNorm", pixels, vector, vector, groups=channels // 4, activation=1)
+    yield case("SpaceToDepth", image, blocksize=2)
+    yield case("GlobalMaxPool", image)
+    yield case("LpPool", image, kernel_shape=(2, 2), strides=(2, 2))
+    yield case(
+        "MaxPool-volume", x(batch, channels // 8, 8, side, side), kernel_shape=(2,) * 3, strides=(2,) * 3
+    )
+    yield case("Col2Im", x(batch, channels // 8 * 9, side**2), ints(side, side), ints(3, 3), pads=(1,) * 4)
+    yield case("AffineGrid", x(batch, 2, 3), ints(batch, 1, 4 * side, 4 * side), opset=20)
     for mode in ("nearest", "linear", "cubic"):
         yield case(f"Resize-{mode}", quarter, None, doubled, mode=mode)
     yield case("Resize-antialias", image, None, np.array([1, 1, 0.4, 0.4], F32), mode="linear", antialias=1)
@@ -156,7 +213,6 @@ def images(batch: int, channels: int, side: int) -> Iterator[Case]:
 def convolutions(batch: int, channels: int, side: int) -> Iterator[Case]:
     image, same = x(batch, channels, side, side, dtype=F16), (1,) * 4
     yield case("Conv", image, weight(channels, channels, 3, 3, dtype=F16), pads=same)
-    yield case("Conv-float", x(batch, channels, side, side), weight(channels, channels, 3, 3), pads=same)
     yield case("Conv-pointwise", image, weight(channels, channels, 1, 1, dtype=F16))
     yield case("Conv-depthwise", image, weight(channels, 1, 3, 3, dtype=F16), pads=same, group=channels)
     yield case(
@@ -182,6 +238,25 @@ def convolutions(batch: int, channels: int, side: int) -> Iterator[Case]:
     yield case(
         "ConvTranspose", quarter, weight(channels, channels, 4, 4, dtype=F16), strides=(2, 2), pads=same
     )
+
+
+def float_convolutions(batch: int, channels: int, side: int) -> Iterator[Case]:
+    for name, inputs, outputs, extent, taps, stride in (
+        ("", channels, channels, side, 3, 1),
+        ("-shallow", channels // 2, channels // 2, 2 * side, 3, 1),
+        ("-deep", 4 * channels, 4 * channels, side // 3, 3, 1),
+        ("-strided", channels, 2 * channels, side, 3, 2),
+        ("-wide", channels // 2, channels // 2, side, 5, 1),
+        ("-pointwise", 2 * channels, 2 * channels, side // 2, 1, 1),
+        ("-stem", 3, 64, 4 * side, 7, 2),
+    ):
+        operands = (x(batch, inputs, extent, extent), weight(outputs, inputs, taps, taps))
+        yield case(f"Conv-float{name}", *operands, pads=(taps // 2,) * 4, strides=(stride, stride))
+    yield case("Conv-float-line", x(batch, channels, side * side), weight(channels, channels, 7))
+    quarter, same = x(batch, channels, side // 2, side // 2), (1,) * 4
+    yield case("ConvTranspose-float", quarter, weight(channels, channels, 4, 4), strides=(2, 2), pads=same)
+    operands = (quarter, weight(channels, channels, 3, 3))
+    yield case("DeformConv", *operands, x(batch, 18, side // 2, side // 2), pads=same, opset=19)
 
 
 def products(batch: int, size: int) -> Iterator[Case]:
@@ -215,11 +290,13 @@ def products(batch: int, size: int) -> Iterator[Case]:
 
 def all_cases() -> dict[str, Case]:
     cases = {}
-    for size, matrix, image, product in (
-        ("small", (32, 256), (1, 32, 16), (4, 64)),
-        ("large", (4096, 2048), (8, 128, 88), (32, 1024)),
+    for size, matrix, image, product, text in (
+        ("small", (32, 256), (1, 32, 16), (4, 64), (1, 32, 2)),
+        ("large", (4096, 2048), (8, 128, 88), (32, 1024), (8, 512, 16)),
     ):
-        families = (arithmetic(*matrix), movement(*matrix), searching(*matrix))
-        for family in (*families, images(*image), convolutions(*image), products(*product)):
+        of_matrices = (arithmetic, signals, training, control, quantization, movement, searching)
+        families = [family(*matrix) for family in of_matrices]
+        families += [family(*image) for family in (images, convolutions, float_convolutions)]
+        for family in (*families, products(*product), transformers(*text)):
             cases |= {f"{each.name}-{size}": each for each in family}
     return dict(sorted(cases.items()))

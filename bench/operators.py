@@ -17,14 +17,14 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from operator_cases import Case, Drawn, all_cases
+from operator_cases import all_cases
+from operator_notation import MICROSOFT, Case, Drawn
 from score import CUDA, DEVICES, MLX, MOST_ERROR, distance, open_session, register, seconds
 from workloads import Feeds
 
 from onnx import helper, numpy_helper
 
 PROVIDERS = {"cuda": CUDA, "mlx": MLX}
-OPSET = 18
 AT_ONCE = 24  # cases that are prepared together, and so share the GPU's memory
 COMPARED = 2**18  # elements of each result, evenly spread
 MOST_RATIO = 1.5
@@ -34,9 +34,9 @@ Prepared = tuple[dict[str, Run], float]
 
 
 def build(case: Case) -> tuple[bytes, Feeds]:
-    names = [f"x{i}" if each is not None else "" for i, each in enumerate(case.operands)]
     feeds, constants = {}, []
-    for seed, (name, operand) in enumerate(zip(names, case.operands, strict=True)):
+    for seed, operand in enumerate(case.operands):
+        name = f"x{seed}"
         if isinstance(operand, Drawn) and not operand.constant:
             feeds[name] = operand.draw(seed)
         elif operand is not None:
@@ -46,11 +46,10 @@ def build(case: Case) -> tuple[bytes, Feeds]:
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
         for name, each in feeds.items()
     ]
-    outputs = [helper.make_empty_tensor_value_info(f"y{i}") for i in range(case.outputs)]
-    node = helper.make_node(case.op, names, [each.name for each in outputs])
-    node.attribute.extend(helper.make_attribute(*each) for each in case.attributes.items())
-    graph = helper.make_graph([node], case.name, inputs, outputs, constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
+    outputs = list(map(helper.make_empty_tensor_value_info, case.nodes[-1].output))
+    graph = helper.make_graph(case.nodes, case.name, inputs, outputs, constants)
+    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid(MICROSOFT, 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     return model.SerializeToString(), feeds
 
 
@@ -67,6 +66,13 @@ def bind(provider: str, built: tuple[bytes, Feeds]) -> tuple[Run, list[np.ndarra
     return partial(session.run_with_iobinding, binding), samples
 
 
+def error_of(name: str, ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
+    """Of random draws, only the size and the spread compare."""
+    if "-random-" in name:
+        ours, theirs = ([np.array([np.abs(each[0]).mean(), each[0].std()])] for each in (ours, theirs))
+    return distance(ours, theirs)
+
+
 def prepare(runners: list[str], cases: dict[str, Case]) -> dict[str, Prepared]:
     """Our kernels compile side by side. The peer fails to plan convolutions beside other threads."""
     bound = {}
@@ -78,7 +84,7 @@ def prepare(runners: list[str], cases: dict[str, Case]) -> dict[str, Prepared]:
     return {
         name: (
             {runner: bound[runner][i][0] for runner in runners},
-            distance(bound[runners[-1]][i][1], bound[runners[0]][i][1]),
+            error_of(name, bound[runners[-1]][i][1], bound[runners[0]][i][1]),
         )
         for i, name in enumerate(cases)
     }
