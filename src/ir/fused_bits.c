@@ -1,13 +1,6 @@
 // Random bits, and fields narrower than a byte.
 #include "ir/fused.h"
 
-Node *ir_random(Graph *g, Shape shape, const int64_t *seed) {
-  Node *token = ir_token(g);
-  return ir_effect(
-      g, ir_node(g, &(Node){OP_RANDOM, U64, shape, 1, &token,
-                            .attrs.random = {!!seed, seed ? *seed : 0, g->site_count++}}));
-}
-
 static Node *word(Graph *g, uint64_t value) { return ir_scalar(g, U64, (Scalar)value); }
 
 static Node *fold_down(Graph *g, Node *x, int shift) {
@@ -23,12 +16,20 @@ static Node *split_mix(Graph *g, Node *state, Node *position) {
   return fold_down(g, x, 31);
 }
 
-// Each element is a function of its position, so every back end draws the same values.
+// Each element is a function of its position, so every back end draws the same values. Only the
+// generator's state is an effect, and so has to reach memory.
+Node *ir_random(Graph *g, Shape shape, const int64_t *seed) {
+  Node *token = ir_token(g);
+  Node *state = ir_node(g, &(Node){OP_RANDOM, U64, SHAPE(sym_int(g, 1)), 1, &token,
+                                   .attrs.random = {!!seed, seed ? *seed : 0, g->site_count++}});
+  Node *positions = ir_iota(g, U64, shape_product(g, &shape, 0, shape.rank));
+  return ir_reshape(g, split_mix(g, ir_effect(g, state), positions), shape);
+}
+
 Node *decompose_random(Graph *g, Node *node) {
   Node *draws = ir_part(g, node->in[0], 0, 0, 1), *entropy = ir_part(g, node->in[0], 0, 1, 1);
   Node *seed = node->attrs.random.seeded ? word(g, node->attrs.random.seed) : entropy;
-  Node *state = split_mix(g, split_mix(g, seed, word(g, node->attrs.random.site)), draws);
-  return ir_reshape(g, split_mix(g, state, ir_iota(g, U64, ir_size(g, node))), node->shape);
+  return split_mix(g, split_mix(g, seed, word(g, node->attrs.random.site)), draws);
 }
 
 static Node *field_shifts(Graph *g, int bits) {

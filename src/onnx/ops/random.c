@@ -36,7 +36,7 @@ static Node *standard_uniform(Graph *g, DType dtype, Shape shape, Seed seed) {
 static Node *standard_normal(Graph *g, DType dtype, Shape shape, Seed seed) {
   Node *bits = draw(g, shape, seed);
   Node *more_bits = dtype == F64 ? draw(g, shape, seed) : ir_with(g, OP_SHL, bits, 24);
-  Node *logarithm = ir_unary(g, OP_LOG1P, ir_unary(g, OP_NEG, fraction(g, bits, dtype)));
+  Node *logarithm = ir_unary(g, OP_LOG, ir_sub(g, ir_float(g, dtype, 1), fraction(g, bits, dtype)));
   Node *radius = ir_unary(g, OP_SQRT, ir_with(g, OP_MUL, logarithm, -2));
   Node *angle = ir_with(g, OP_MUL, fraction(g, more_bits, dtype), 2 * M_PI);
   return ir_mul(g, radius, ir_unary(g, OP_COS, angle));
