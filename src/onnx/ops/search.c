@@ -55,6 +55,25 @@ static int compare_rows(const void *a, const void *b) {
   return order ? order : ((const Row *)a)->place - ((const Row *)b)->place;
 }
 
+// For rows of one key: by its bytes, from the lowest, without those in which all keys agree. Gives
+// `rows` or `spare`.
+static Row *sort_by_bytes(Row *rows, Row *spare, int64_t count) {
+  uint64_t differing = 0;
+  for (int64_t i = 0; i < count; i++) differing |= rows[i].keys[0] ^ rows[0].keys[0];
+  for (int shift = 0; shift < 64; shift += 8) {
+    if (!(uint8_t)(differing >> shift)) continue;
+    int64_t starts[257] = {0};
+    uint8_t sign = shift == 56 ? 0x80 : 0;
+    for (int64_t i = 0; i < count; i++) starts[1 + ((uint8_t)(rows[i].keys[0] >> shift) ^ sign)]++;
+    for (int i = 1; i < 256; i++) starts[i] += starts[i - 1];
+    for (int64_t i = 0; i < count; i++)
+      spare[starts[(uint8_t)(rows[i].keys[0] >> shift) ^ sign]++] = rows[i];
+    Row *sorted = spare;
+    spare = rows, rows = sorted;
+  }
+  return rows;
+}
+
 enum { FIRST_PLACES, INVERSE, COUNTS, UNIQUE_RESULTS };
 
 // `rows` are sorted. `numbers` is room for one number for each of them.
@@ -84,14 +103,15 @@ static Status number_groups(const Row *rows, int64_t count, bool sorted, int64_t
 static Status find_unique_rows(const void *sorted, const HostTensor *x, HostTensor *outputs) {
   int64_t count = x->dims[0], width = x->dims[1];
   int64_t *keys = calloc(count * (width + 1) + 1, sizeof *keys);
-  Row *rows = calloc(count + 1, sizeof *rows);
+  Row *rows = calloc(2 * count + 1, sizeof *rows);
   Status status = keys && rows ? OK : out_of_memory();
   if (keys && rows) {
     for (int64_t i = 0; i < count * width; i++)
       keys[i] = scalar_order(scalar_load(x->data, x->dtype, i), x->dtype);
     for (int32_t i = 0; i < count; i++) rows[i] = (Row){keys + i * width, (int32_t)width, i};
-    qsort(rows, count, sizeof *rows, compare_rows);
-    status = number_groups(rows, count, *(const bool *)sorted, keys + count * width, outputs);
+    if (width != 1) qsort(rows, count, sizeof *rows, compare_rows);
+    const Row *order = width == 1 ? sort_by_bytes(rows, rows + count, count) : rows;
+    status = number_groups(order, count, *(const bool *)sorted, keys + count * width, outputs);
   }
   free(keys);
   free(rows);

@@ -103,9 +103,12 @@ static void lower_quick_gelu(Lowering *l) {
 static void lower_bias_split_gelu(Lowering *l) {
   claim(l);
   Graph *g = l->g;
-  Node *halves = split_heads(g, plus(g, input(l, 0), input(l, 1)), 2);
-  Node *gate = activation_gelu(g, ir_part(g, halves, -2, 1, 1));
-  output(l, 0, merge_heads(g, ir_mul(g, ir_part(g, halves, -2, 0, 1), gate)));
+  // Each half takes its own bias, so that the whole sum is never stored.
+  Node *x = input(l, 0), *bias = ir_broadcast(g, input(l, 1), x->shape), *halves[2];
+  for (int i = 0; i < 2; i++)
+    halves[i] = plus(g, ir_part(g, split_heads(g, x, 2), -2, i, 1),
+                     ir_part(g, split_heads(g, bias, 2), -2, i, 1));
+  output(l, 0, merge_heads(g, ir_mul(g, halves[0], activation_gelu(g, halves[1]))));
 }
 
 // The scaled input and its sigmoid are each rounded to the input's type.
