@@ -13,9 +13,22 @@ static int count_convolutions(Graph *g, const Region *region) {
   return count;
 }
 
+// Whether some norm takes groups of channels that lie last.
+static bool norms_turned_groups(Graph *g, const Region *region) {
+  NodeList order = region_order(g, region);
+  FOR_EACH (node, order) {
+    if ((*node)->op != OP_NORM || (*node)->count > 1 || (*node)->in[0]->op != OP_RESHAPE) continue;
+    Node *x = (*node)->in[0]->in[0];
+    while (op_info[x->op].class == CLASS_MAP) x = x->in[0];
+    if (ir_rank(x) > 3 && x->op == OP_TRANSPOSE && x == ir_move_axis(g, x->in[0], -1, 1))
+      return true;
+  }
+  return false;
+}
+
 static void arrange_convolutions(Graph *g, Region *region) {
   int count = count_convolutions(g, region);
-  if (!count) return;
+  if (!count && !norms_turned_groups(g, region)) return;
   if (count == 1) keep_channels_first(g, region);
   sink_transposes(g, region);
   align_channels(g, region);

@@ -214,9 +214,10 @@ static Node *sink_through_group_norm(Rewriter *r, Node *norm) {
   Shape shape = SHAPE(norm->shape.dim[0], shape_product(g, &source->shape, 1, ir_rank(source) - 1),
                       groups, sym_div(g, ir_dim(g, source, -1), groups));
   Node *x = ir_widen(g, ir_reshape(g, source, shape));
-  x = ir_sub(g, x, group_mean(g, x));
-  Node *variance = ir_with(g, OP_ADD, group_mean(g, ir_mul(g, x, x)), norm->attrs.norm.epsilon);
-  x = ir_cast(g, ir_div(g, x, ir_unary(g, OP_SQRT, variance)), norm->dtype);
+  // The variance takes the opposite difference, as one that both passes shared would be stored.
+  Node *mean = group_mean(g, x), *gap = ir_sub(g, mean, x);
+  Node *variance = ir_with(g, OP_ADD, group_mean(g, ir_mul(g, gap, gap)), norm->attrs.norm.epsilon);
+  x = ir_cast(g, ir_div(g, ir_sub(g, x, mean), ir_unary(g, OP_SQRT, variance)), norm->dtype);
   return ir_reshape(g, ir_move_axis(g, ir_reshape(g, x, source->shape), -1, 1), norm->shape);
 }
 
