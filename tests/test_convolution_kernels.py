@@ -8,6 +8,7 @@ from harness import (
     F16,
     F32,
     F64,
+    ON_GPU,
     check,
     compare,
     ints,
@@ -28,7 +29,6 @@ CASES = {
     "pointwise": (64, 72, [1, 1], {}, [(1, 7, 9), (1, 8, 8), (1, 5, 13), (3, 67, 65)]),
     "deep": (136, 40, [3, 3], {"pads": [1] * 4}, [(1, 7, 7), (1, 23, 25), (2, 31, 27), (2, 80, 79)]),
     "whole slabs": (128, 128, [3, 1], {"pads": [1, 0, 2, 0], "strides": [2, 2]}, [(1, 9, 9), (3, 125, 131)]),
-    "wide tile": (176, 128, [3], {"pads": [1, 1]}, [(1, 66 * 128), (1, 66 * 128 + 1)]),
     "every split": (384, 64, [3], {"pads": [1, 1]}, [(1, 64 * n - 1) for n in (1, 17, 22, 30, 39, 66, 67)]),
     "stem": (3, 16, [7, 7], {"pads": [3] * 4, "strides": [2, 2]}, [(1, 1, 1), (2, 31, 34)]),
     "patches": (3, 24, [4, 4], {"strides": [4, 4]}, [(1, 16, 12), (2, 19, 9)]),
@@ -63,6 +63,68 @@ def test_convolution_with_bias_residual_and_activation(name, dtype):
     nodes += [node("Add", "c d", "sum"), node("Relu", "sum", "y")]
     weights["v"] = weights["w"][::-1]
     check(nodes, feeds, constants=weights, tolerance=1e-5 if dtype == F32 else None)
+
+
+# Float32 layers that fill a GPU, as in CASES. The last feed has more jobs than an H100 has blocks.
+BROAD = {
+    "shared zeros": (128, 128, [3, 3], {"pads": [1] * 4}, [(1, 5, 5), (3, 61, 63), (5, 60, 59)]),
+    "two tiles": (56, 50, [5, 2], {"pads": [2, 3, 0, 0], "dilations": [1, 4]}, [(3, 90, 129)]),
+    "uneven phases": (52, 116, [2, 5], {"pads": [1, 2, 0, 1], "strides": [1, 3]}, [(2, 70, 370)]),
+    "taps apart": (176, 111, [3], {"dilations": [13], "pads": [13, 13]}, [(3, 5900)]),
+    "grouped volume": (64, 96, [2, 3, 3], {"group": 2, "pads": [1] * 6}, [(2, 4, 30, 70)]),
+}
+
+
+def broad_layer(name, channels_last):
+    inputs, outputs, taps, attributes, sizes = BROAD[name]
+    random = seeded(name)
+    shape = (outputs, inputs // attributes.get("group", 1), *taps)
+    weights = {"w": normal(random, *shape, scale=np.prod(shape[1:]) ** -0.5), "b": normal(random, outputs)}
+    feeds = [{"x": normal(random, batch, inputs, *size)} for batch, *size in sizes]
+    feeds[-1]["x"].flat[[5, -1]] = np.inf, np.nan
+    nodes = [node("Conv", "x w b", "c", **attributes), node("Neg", "c", "y")]
+    if channels_last:
+        first, last = (0, len(taps) + 1, *range(1, len(taps) + 1)), (0, *range(2, len(taps) + 2), 1)
+        feeds = [{"t": feed["x"].transpose(last).copy()} for feed in feeds]
+        nodes = [node("Transpose", "t", "x", perm=first), *nodes, node("Transpose", "y", "z", perm=last)]
+    return model(nodes, feeds, nodes[-1].output[0], weights), feeds
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it is a kernel for CUDA")
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("name", BROAD)
+def test_broad_convolution(name, channels_last):
+    compare(*broad_layer(name, channels_last), tolerance=1e-5)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it is a kernel for CUDA")
+@pytest.mark.parametrize("depth", [1140, 1152, 4608])
+def test_a_broad_convolution_errs_as_a_plain_float32_sum_does(depth):
+    """Channels span 2^120, and the weights make up for it."""
+    random = seeded("accuracy")
+    scales = np.exp2(random.integers(-60, 60, (depth // 12 * 4, 1))).astype(F32)
+    x, w = normal(random, 1, len(scales), 12000) * scales, normal(random, 128, len(scales), 3) / scales
+    ours = session(model([node("Conv", "x w", "y")], [{"x": x}], constants={"w": w})).run(None, {"x": x})
+    windows = np.lib.stride_tricks.sliding_window_view(x[0, :, :34], 3, axis=1).swapaxes(0, 1)
+    terms = (w[:, None].astype(F64) * windows).reshape(128, 32, -1)
+    exact, plain = terms.sum(-1), terms.astype(F32).cumsum(-1)[..., -1]
+    assert np.std(ours[0][0, :, :32] - exact) <= 1.2 * np.std(plain - exact)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "deep", "stem", "odd channels", "groups"])
+def test_filters_with_zero_points(name):
+    inputs, outputs, taps, attributes, sizes = CASES[name]
+    random = seeded(name)
+    inputs *= 8 if name == "groups" else 1  # so deep that float32 would not serve
+    taps = [5] if name == "groups" else taps
+    shape = (outputs, inputs // attributes.get("group", 1), *taps)
+    constants = {
+        "w": random.integers(0, 256, shape, np.uint8),
+        "x0": np.array(131, np.uint8),
+        "w0": np.array(77, np.uint8),
+    }
+    feeds = [{"x": random.integers(0, 256, (batch, inputs, *size), np.uint8)} for batch, *size in sizes]
+    check([node("ConvInteger", "x w x0 w0", "y", **attributes)], feeds, constants=constants)
 
 
 def test_a_lone_pointwise_convolution_stays_channels_first(random):
@@ -103,6 +165,12 @@ def test_kernels_compile(tmp_path, architecture):
     code = "from test_convolution_kernels import *; print_steps()"
     text = StandIn(tmp_path).run(code, STAND_IN_ARCHITECTURE=architecture)
     assert re.findall(r"^step (\w+)", text, re.MULTILINE) == ["map", "conv", "conv_direct", "map"] * 2
+
+
+def test_a_broad_convolution_turns_its_own_tensors(tmp_path):
+    code = "from test_convolution_kernels import *; proto, feeds = broad_layer('two tiles', False)"
+    text = StandIn(tmp_path).run(f"{code}; print(lowered(proto, feeds[0]))")
+    assert re.findall(r"^step (\w+)", text, re.MULTILINE) == ["broad_conv"]
 
 
 def test_weights_may_be_inputs():

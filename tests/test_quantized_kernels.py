@@ -191,7 +191,7 @@ def test_a_gpu_multiplies_the_bytes(tmp_path):
     text = StandIn(tmp_path).run("from test_quantized_kernels import *; print_steps()")
     for_gpu = "".join(part.split("segment at")[0] for part in text.split("for the back end")[1:])
     products = re.findall(r"= (\w*(?:conv|linear)) ", for_gpu)
-    assert products == ["integer_conv"] * 4 + ["integer_linear"] * 2
+    assert products == ["integer_conv"] * 3 + ["integer_linear"] * 2
     steps = " ".join(re.findall(r"^step (\w+)", text, re.MULTILINE))
     # Only the model's input takes a kernel to measure it.
     assert steps.endswith("reach map dynamic_linear map map map linear_hopper byte_attention")

@@ -90,8 +90,8 @@ static const char *stored_group(Emitter *e, Sym *group) {
   Node inverse = {OP_TRANSPOSE, root->dtype, root->in[0]->shape}, result = *root;
   int last = ir_rank(root) - 1;
   for (int i = 0; i <= last; i++) inverse.attrs.transpose.perm[root->attrs.transpose.perm[i]] = i;
-  inverse.shape.dim[last] = result.shape.dim[last] =
-      sym_div(e->g, root->shape.dim[last], sym_int(e->g, e->lanes));
+  inverse.shape.dim[last] = sym_div(e->g, inverse.shape.dim[last], sym_int(e->g, e->lanes));
+  result.shape.dim[last] = sym_div(e->g, result.shape.dim[last], sym_int(e->g, e->lanes));
   return index_text(e, operand_index(e, &inverse, &result, group));
 }
 

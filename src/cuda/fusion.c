@@ -237,15 +237,18 @@ static const KernelOp *find_attention(Placer *p, Node *mixed, const Demand *dema
   return &byte_attention;
 }
 
-// The product that can store `root` as it goes, if that is a transpose which keeps lanes together.
+// The anchor that can store `root` as it goes, if that is a transpose. For a product it must keep
+// lanes together.
 static const Node *find_permuted(const Placer *p, const Node *root) {
   enum { MOST_LANES = 8 };
+  Node *anchor = root->op == OP_TRANSPOSE ? anchor_behind(p, root->in[0]) : NULL;
+  if (!anchor) return NULL;
+  const KernelOp *kernel = find_kernel_op(p->s->target, p->s->g, anchor);
+  if (kernel && kernel->turns_result) return anchor;
   int last = ir_rank(root) - 1;
-  if (root->op != OP_TRANSPOSE || root->attrs.transpose.perm[last] != last ||
-      !sym_exact_div(p->s->g, root->shape.dim[last], sym_int(p->s->g, MOST_LANES)))
-    return NULL;
-  const Node *anchor = anchor_behind(p, root->in[0]);
-  return anchor && anchor->op == OP_MATMUL ? anchor : NULL;
+  bool keeps_lanes = root->attrs.transpose.perm[last] == last &&
+                     sym_exact_div(p->s->g, root->shape.dim[last], sym_int(p->s->g, MOST_LANES));
+  return keeps_lanes && anchor->op == OP_MATMUL ? anchor : NULL;
 }
 
 // ---- Placing
@@ -321,7 +324,8 @@ static bool joins_user(Placer *p, const Node *node, const Demand *demand) {
     if (!past->reads_memory && past->cost <= MOST_COST_REPEATED) return true;
     if (ends_kernel(p, node, demand)) return false;
     int most_cost = demand->repetition == OFTEN ? MOST_COST_OFTEN : MOST_COST_REPEATED;
-    return (!demand->shared || past->decodes) &&
+    bool widens = node->op == OP_CAST && node->dtype == F32 && dtype_is_half(node->in[0]->dtype);
+    return (!demand->shared || past->decodes || widens) &&
            (demand->repetition == ONCE || past->cost <= most_cost);
   }
   const KernelOp *kernel = AT(p->s->placements, node).kernel;

@@ -17,6 +17,8 @@ typedef struct KernelOp {
   uint32_t
       read_often;  // each element is read many times, so little more than a view is computed inside
   bool has_epilogue;  // it stores by kernel_writer, so elementwise nodes after it join the kernel
+  bool
+      turns_result;  // it writes single elements if need be, so any transpose after those joins too
 } KernelOp;
 
 const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node);  // or NULL

@@ -42,7 +42,7 @@ Node *integer_product(Graph *g, Node *a, Node *a_zero, Node *b, Node *b_zero);
 Node *quantized_product(Graph *g, Quantized a, Quantized b);
 
 // What OP_CONV `like` would make of bytes `x` and `weight`, with `filler` in the padding, as exact
-// int32. The node's operands are (x, weight, filler).
+// int32. The node's operands are (x, weight, filler), and may go on with each filter's zero point.
 Node *ir_integer_conv(Graph *g, const Node *like, Node *x, Node *weight, Node *filler);
 // The same of x - x_zero and weight - weight_zero, which holds one value or one for each filter.
 Node *integer_convolution(Graph *g, const Node *like, Node *x, Node *x_zero, Node *weight,

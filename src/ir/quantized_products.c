@@ -1,7 +1,5 @@
 // Products and convolutions of bytes. Zero points come in as corrections, which leaves the product
 // itself on raw bytes:  sum (a - p)(b - q) = sum a b - q sum a - p sum (b - q).
-#include <string.h>
-
 #include "ir/fused_conv.h"
 #include "ir/quantized.h"
 
@@ -79,29 +77,17 @@ Node *ir_integer_conv(Graph *g, const Node *like, Node *x, Node *weight, Node *f
   return ir_node(g, &proto);
 }
 
-// For each filter, the sum of the window that it sees.
-static Node *window_sums(Graph *g, const Node *like, Node *x, Node *filler, const Node *weight) {
-  Shape filters = weight->shape, each = like->shape;
-  int last = each.rank - 1;
-  filters.dim[0] = each.dim[last] = sym_int(g, like->attrs.conv.groups);
-  for (int i = 1; i <= last; i++) guard_value(g, filters.dim[i]);
-  size_t count = (size_t)shape_count_now(&filters);
-  Node *ones = ir_table(g, I8, filters, memset(arena_alloc(g->arena, count, 1), 1, count));
-  Node *sums = ir_integer_conv(g, like, x, ones, filler);
-  if (like->attrs.conv.groups == 1) return sums;
-  shape_push(g, &each, sym_div(g, ir_dim(g, weight, 0), filters.dim[0]));
-  return ir_reshape(g, ir_broadcast(g, ir_unsqueeze(g, sums, -1), each), like->shape);
-}
-
 Node *integer_convolution(Graph *g, const Node *like, Node *x, Node *x_zero, Node *weight,
                           Node *weight_zero) {
   x_zero = is_all_zeros(x_zero) ? NULL : per_tensor(g, x_zero);
   if (is_all_zeros(weight_zero)) weight_zero = NULL;
   Node *sums = ir_integer_conv(g, like, x, weight, x_zero);
-  if (weight_zero)
-    sums =
-        ir_sub(g, sums,
-               ir_mul(g, as_int32_vector(g, weight_zero), window_sums(g, like, x, x_zero, weight)));
+  if (weight_zero) {
+    Node centered = *sums, *zeros = ir_flatten(g, weight_zero, 0, ir_rank(weight_zero));
+    centered.count = 4;
+    zeros = ir_broadcast(g, zeros, SHAPE(ir_dim(g, weight, 0)));
+    sums = ir_rebuild(g, &centered, (Node *[]){x, weight, sums->in[2], zeros});
+  }
   return without_input_zero(g, sums, x_zero, ir_flatten(g, weight, 1, ir_rank(weight)),
                             weight_zero);
 }
@@ -112,6 +98,9 @@ Node *decompose_integer_conv(Graph *g, Node *node) {
     windows = ir_flatten(g, windows, 0, 2);
     filters = ir_flatten(g, filters, 0, 2);
   }
-  Node *sums = integer_product(g, windows, NULL, filters, NULL);
+  Shape columns = filters->shape;
+  columns.dim[columns.rank - 2] = sym_int(g, 1);
+  Node *sums = integer_product(g, windows, NULL, filters,
+                               node->count > 3 ? ir_reshape(g, node->in[3], columns) : NULL);
   return ir_reshape(g, ir_move_axis(g, sums, -2, 0), node->shape);
 }

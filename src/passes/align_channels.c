@@ -12,6 +12,12 @@ static int64_t missing_channels(Graph *g, const Node *conv) {
   return (run - guard_value(g, ir_dim(g, conv->in[1], -1)) % run) % run;
 }
 
+static Node *on_factors(Graph *g, const Node *conv, Node *x, Node *weight) {
+  Node **operands = arena_copy(g->arena, conv->in, conv->count * sizeof(Node *));
+  operands[0] = x, operands[1] = weight;
+  return ir_rebuild(g, conv, operands);
+}
+
 // conv(x, w) -> conv(windows of x, w), where the taps of the last axis have joined the channels.
 // An image's three channels and seven taps so fill 21 places of 24, in place of 3 of 8.
 static Node *gather_taps(Rewriter *r, Node *conv) {
@@ -28,7 +34,7 @@ static Node *gather_taps(Rewriter *r, Node *conv) {
   gathered.attrs.conv.before[axis] = sym_int(g, 0);
   Node *x = ir_flatten(g, conv_windows(g, conv, conv->in[0], axis), rank - 1, rank + 1);
   weight = ir_unsqueeze(g, ir_flatten(g, weight, rank - 2, rank), -2);
-  return ir_rebuild(g, &gathered, (Node *[]){x, weight, conv->in[conv->count - 1]});
+  return on_factors(g, &gathered, x, weight);
 }
 
 static Node *with_zeros(Graph *g, Node *x, int64_t groups, int64_t count) {
@@ -40,15 +46,24 @@ static Node *with_zeros(Graph *g, Node *x, int64_t groups, int64_t count) {
   return ir_flatten(g, x, rank - 1, rank + 1);
 }
 
+static Node *padded_filters(Graph *g, const Node *conv, int64_t count) {
+  Node *weight = conv->in[1];
+  if (conv->count < 4) return with_zeros(g, weight, 1, count);
+  Node *zeros = conv->in[3];
+  while (ir_rank(zeros) < ir_rank(weight)) zeros = ir_unsqueeze(g, zeros, -1);
+  Shape shape = weight->shape;
+  shape.dim[shape.rank - 1] = sym_int(g, count);
+  return ir_concat2(g, weight, ir_broadcast(g, zeros, shape), -1);
+}
+
 // conv(x, w) -> conv(pad(x), pad(w))
 static Node *pad_channels(Rewriter *r, Node *conv) {
   Graph *g = r->g;
   int64_t missing = missing_channels(g, conv), groups = conv->attrs.conv.groups;
   if (!missing || (groups > 1 && guard_value(g, ir_dim(g, conv->in[1], -1)) < FEW_CHANNELS))
     return NULL;
-  return ir_rebuild(g, conv,
-                    (Node *[]){with_zeros(g, conv->in[0], groups, missing),
-                               with_zeros(g, conv->in[1], 1, missing), conv->in[conv->count - 1]});
+  return on_factors(g, conv, with_zeros(g, conv->in[0], groups, missing),
+                    padded_filters(g, conv, missing));
 }
 
 void align_channels(Graph *g, Region *region) {

@@ -3,39 +3,17 @@
 // 128 bytes, and is split among a block's teams and the gridDim.y blocks of a cluster. Their sums
 // meet in shared memory, in a fixed order, where the epilogue reads them as whole rows.
 #include "conv_multiply.cuh"
+#include "conv_windows.cuh"
 #include "prefetch.cuh"
 
 constexpr int ROWS_AT_ONCE = THREADS / 8, OWN_ROWS = TILE_M / ROWS_AT_ONCE, SUM_STRIDE = TILE_N + 8;
-constexpr Index TAPS = TAPS_Z * TAPS_Y * TAPS_X, DEPTH = TAPS * INPUTS, CHANNELS = GROUPS * INPUTS;
 constexpr Index SLAB = 128 / sizeof(T), SLABS = (DEPTH + SLAB - 1) / SLAB;
+// The weights of so many stages are fetched before the inputs are there. A block of floats starts
+// too late for more, which would only hold its first inputs up.
+constexpr int EARLY_STAGES = SPLIT_AHEAD ? SPLIT_AHEAD : STAGES;
 // The sums take the place of the stages. Those from the cluster arrive behind both.
 constexpr int ROW_BYTES = SUM_STRIDE * sizeof(float);
 constexpr int BARRIER_AT = TEAMS * TEAM_BYTES, INBOX_AT = BARRIER_AT + 16;
-
-// A place in the input, or a step from one. Coordinates in the padding wrap around.
-struct Place {
-  Index z, y, x, offset;
-};
-
-__forceinline__ Place window_of(const Args &a, Index row, Index group) {
-  const Index line = row / OUT_X, plane = line / OUT_Y;
-  const Index z = plane % OUT_Z * STRIDE_Z - BEFORE_Z, y = line % OUT_Y * STRIDE_Y - BEFORE_Y,
-              x = row % OUT_X * STRIDE_X - BEFORE_X;
-  const Index position = IS_POINTWISE ? row : ((plane / OUT_Z * IN_Z + z) * IN_Y + y) * IN_X + x;
-  return {z, y, x, position * CHANNELS + group * INPUTS};
-}
-
-__forceinline__ Place step_of(const Args &a, Index k) {
-  const Index tap = k / INPUTS;
-  const Index z = TAPS_Z > 1 ? tap / (TAPS_Y * TAPS_X) * DILATION_Z : 0,
-              y = tap / TAPS_X % TAPS_Y * DILATION_Y, x = tap % TAPS_X * DILATION_X;
-  return {z, y, x, ((z * IN_Y + y) * IN_X + x) * CHANNELS + k % INPUTS};
-}
-
-__forceinline__ bool is_inside(const Args &a, const Place &window, const Place &step) {
-  return (!PADDED_Z || window.z + step.z < IN_Z) && (!PADDED_Y || window.y + step.y < IN_Y) &&
-         (!PADDED_X || window.x + step.x < IN_X);
-}
 
 // Where a thread's part of a slab lies from its windows, and a bit for each that holds it.
 struct Reach {
@@ -86,7 +64,11 @@ struct Fetcher {
       const u32 address = to + stage + i * ROWS_AT_ONCE * 128;
       const T *from = INPUT + Index(windows[i].offset + reach.offset);
       if (sizeof(T) == 1 && (PADDED_Z || PADDED_Y || PADDED_X) && !(reach.inside >> i & 1)) {
-        *(uint4 *)__cvta_shared_to_generic(address) = {filler, filler, filler, filler};
+        // Past the depth lie zeros, so that they add nothing to a window's sum.
+        const Index depth = depth_of(reach.step);
+        const u32 low = !HAS_ZEROS || depth < DEPTH ? filler : 0,
+                  high = !HAS_ZEROS || depth + 8 < DEPTH ? filler : 0;
+        *(uint4 *)__cvta_shared_to_generic(address) = {low, low, high, high};
         continue;
       }
       // Taps that share lines of memory share them in L1.
@@ -113,8 +95,23 @@ __forceinline__ void sync_team(u32 number) {
   asm volatile("bar.sync %0, %1;" ::"r"(TEAMS > 1 ? 1 + number : 0), "n"(THREADS) : "memory");
 }
 
+// Filters with zero points need the sum of each window. It is one more block of columns, of ones.
+using WindowSums = Total[BLOCKS_M][4];
+
+__forceinline__ void add_windows(WindowSums &windows, u32 stage) {
+#if HAS_ZEROS
+  EACH (i, BLOCKS_M)
+    EACH (k, 4) {
+      u32 rows[4];
+      load_rows(rows, stage, (i * WARPS + member() / 32) * 16, k);
+      mma<T, i8>(windows[i], rows, {0x01010101, 0x01010101});
+    }
+#endif
+}
+
 // The first stages are on their way already.
-__forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetcher &fetcher) {
+__forceinline__ void multiply(const Args &a, Multiplier &multiplier, WindowSums &windows,
+                              const Fetcher &fetcher) {
   const Index steps = fetcher.steps;
   const u32 own_team = team();
   // Two warpgroups of floats take turns: one looks ahead while the other multiplies.
@@ -143,6 +140,7 @@ __forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetch
     if (!HOPPER || looks_first) refill();
     if (looks_first) prepare();
     multiplier.multiply(stage, step);
+    add_windows(windows, multiplier.stages + stage);
     if (HOPPER && !looks_first) refill();
     if (!looks_first) prepare();
     multiplier.settle(step + STAGES < steps);
@@ -153,14 +151,14 @@ __forceinline__ void multiply(const Args &a, Multiplier &multiplier, const Fetch
 }
 
 // Leaves the block's sums at the start of `shared`, for a barrier to publish.
-__forceinline__ void store_sums(Sums &sums, Total *shared) {
+__forceinline__ void store_sums(Sums &sums, WindowSums &windows, Total *shared) {
   const auto each_pair = [&](u32 number, auto act) {
     Total *own = shared + number * (TEAM_BYTES / 4) + member() % 4 * 2 +
                  (member() / 32 * 16 + member() % 32 / 4) * SUM_STRIDE;
     EACH (i, BLOCKS_M * 2)
-      EACH (j, BLOCKS_N)
+      EACH (j, BLOCKS_N + HAS_ZEROS)
         act(own + (i / 2 * WARPS * 16 + i % 2 * 8) * SUM_STRIDE + j * 8,
-            sums[i / 2][j] + i % 2 * 2);
+            (j < BLOCKS_N ? sums[i / 2][j] : windows[i / 2]) + i % 2 * 2);
   };
   const auto put = [](Total *to, Total *pair) { store(to, 0, Lanes<Total, 2>{pair[0], pair[1]}); };
   const auto add = [](Total *from, Total *pair) {
@@ -221,18 +219,8 @@ __forceinline__ void prefetch_next_weights(const Args &a) {
 #endif
 }
 
-// For an element that came out as NaN, which an infinite or huge operand can make it falsely.
-__noinline__ float plain_product(const Args &a, Index row, Index filter) {
-  const Place window = window_of(a, row, filter / OUTPUTS);
-  float sum = 0;
-#pragma unroll 1
-  for (Index k = 0; k < DEPTH && sum == sum; k++) {
-    const Place step = step_of(a, k);
-    const float x =
-        is_inside(a, window, step) ? widen(INPUT[Index(window.offset + step.offset)]) : 0;
-    sum += x * widen(WEIGHT[filter * DEPTH + k]);
-  }
-  return sum;
+__noinline__ float mended(const Args &a, Index row, Index filter) {
+  return plain_product(a, row, filter, [&](Index at) { return widen(INPUT[at]); });
 }
 
 constexpr int ACROSS = TILE_N / LANES, DOWN = TEAMS * THREADS / ACROSS;
@@ -243,6 +231,10 @@ constexpr int ROUNDS = (TILE_M + DOWN - 1) / DOWN;
 template <int BATCH>
 __forceinline__ void finish(const Args &a, const Total *shared, int blocks, int share, Index top,
                             int rows, Index column) {
+  W zeros[LANES] = {};
+#if HAS_ZEROS
+  read_zeros(a, column / LANES, zeros);
+#endif
 #pragma unroll 1
   for (int first = threadIdx.x / ACROSS; first < rows; first += BATCH * DOWN) {
     Total totals[BATCH][LANES] = {};
@@ -254,6 +246,7 @@ __forceinline__ void finish(const Args &a, const Total *shared, int blocks, int 
         const Total *from = shared + place + (block * share + row) * SUM_STRIDE;
         const auto sum = load<LANES>(from, threadIdx.x % ACROSS);
         EACH (lane, LANES) totals[i][lane] += sum.lanes[lane];
+        EACH (lane, HAS_ZEROS * LANES) totals[i][lane] -= widen(zeros[lane]) * from[TILE_N];
       }
     if constexpr (same_type<T, float>) {
       float all = 0;
@@ -262,8 +255,7 @@ __forceinline__ void finish(const Args &a, const Total *shared, int blocks, int 
         EACH (i, BATCH)
           EACH (lane, LANES)
             if (totals[i][lane] != totals[i][lane])
-              totals[i][lane] =
-                  plain_product(a, top + min(first + i * DOWN, rows - 1), column + lane);
+              totals[i][lane] = mended(a, top + min(first + i * DOWN, rows - 1), column + lane);
     }
     decltype(write_value(a, 0, 0, totals[0])) results[BATCH];
     EACH (i, BATCH)
@@ -292,8 +284,10 @@ extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
   Fetcher fetcher = {stages + own_chunk(), first, SLABS * (part + 1) / (blocks * TEAMS) - first,
                      edge + row, end - 1};
   if (!CONSTANT_WEIGHTS) await_inputs();
-  EACH (s, STAGES)
-    if (s < fetcher.steps) fetcher.weights(a, s, s * STAGE_BYTES);
+  EACH (s, STAGES) {
+    if (s < fetcher.steps && s < EARLY_STAGES) fetcher.weights(a, s, s * STAGE_BYTES);
+    if (s == SPLIT_AHEAD - 1) commit_copies();
+  }
   if (finishes) PREFETCH_BIASES(column);
   EACH (i, OWN_ROWS) {
     fetcher.windows[i] = window_of(a, min(top + row + i * ROWS_AT_ONCE, ROWS - 1), group);
@@ -308,14 +302,17 @@ extern "C" __global__ void __launch_bounds__(TEAMS *THREADS, RESIDENT)
   if (CONSTANT_WEIGHTS) await_inputs();
   if constexpr (sizeof(T) == 1) fetcher.filler = filler_word<T>(a);
 
+  Multiplier multiplier = {stages};
   EACH (s, STAGES) {
+    if (s < fetcher.steps && s >= EARLY_STAGES) fetcher.weights(a, s, s * STAGE_BYTES);
     if (s < fetcher.steps) fetcher.inputs(a, reaches[s], s * STAGE_BYTES);
     commit_copies();
+    if (s == SPLIT_AHEAD - 1) await_copies<SPLIT_AHEAD>(), multiplier.anticipate(fetcher.steps);
   }
   if (!threadIdx.x) prefetch_next_weights(a);
-  Multiplier multiplier = {stages};
-  multiply(a, multiplier, fetcher);
-  store_sums(multiplier.sums, shared);
+  WindowSums windows = {};
+  multiply(a, multiplier, windows, fetcher);
+  store_sums(multiplier.sums, windows, shared);
   blocks > 1 ? exchange_sums(base, share) : __syncthreads();
   constexpr int MOST = SPLITS ? (ROUNDS + 1) / 2 : ROUNDS;
   if (finishes)

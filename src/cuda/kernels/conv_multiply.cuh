@@ -8,6 +8,8 @@
 
 constexpr int THREADS = 32 * WARPS, BLOCKS_M = TILE_M / WARPS / 16, BLOCKS_N = TILE_N / 8;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * 128;
+// The columns of so many steps are split while their rows are on the way.
+constexpr int SPLIT_AHEAD = !HOPPER || !same_type<T, float> ? 0 : STAGES < 2 ? STAGES : 2;
 constexpr int OWN_FILTERS = (TILE_N * 8 + THREADS - 1) / THREADS;
 
 using Total = Accumulator<T>;
@@ -71,8 +73,14 @@ struct Multiplier {
       }
   }
 
+  __forceinline__ void anticipate(Index steps) {
+    EACH (step, SPLIT_AHEAD)
+      if (step < steps) split_columns(step * STAGE_BYTES, step);
+  }
+
   __forceinline__ void prepare(u32 stage, Index step) {
-    if constexpr (same_type<T, float>) split_columns(stage, step);
+    if constexpr (same_type<T, float>)
+      if (step >= SPLIT_AHEAD) split_columns(stage, step);
     publish_shared();
   }
 
@@ -137,6 +145,7 @@ struct Multiplier {
   u32 stages;
   Sums sums;
 
+  __forceinline__ void anticipate(Index) {}
   __forceinline__ void prepare(u32, Index) {}
   __forceinline__ void settle(bool) {}
   __forceinline__ void begin() {}
