@@ -61,7 +61,8 @@ def training(rows: int, columns: int) -> Iterator[Case]:
 
 def control(rows: int, columns: int) -> Iterator[Case]:
     matrix, trips = x(rows, columns // 8), np.array(16)
-    branches = "then_branch = t () => (float[] a) { a = Tanh(x1) }, else_branch = e () => (float[] b) { b = Neg(x1) }"
+    branches = "then_branch = t () => (float[] a) { a = Tanh(x1) }, "
+    branches += "else_branch = e () => (float[] b) { b = Neg(x1) }"
     yield program("If", [f"y = If <{branches}> (x0)"], x(1, dtype=bool), x(rows, columns))
     step = "(int64 i, bool go, float[] s) => (bool on, float[] t) { m = Mul(s, x2) t = Tanh(m) on = %s }"
     for name, condition in (("Loop", "Identity(go)"), ("Loop-while", "Less(i, x0)")):
