@@ -1,5 +1,7 @@
 #include "cuda/tensors.h"
 
+#include <stdatomic.h>
+
 #include "base/counters.h"
 #include "cuda/pinned.h"
 
@@ -22,10 +24,27 @@ static Status wait_and_leave(Status status) {
   return status;
 }
 
+// Freed tensors near the host, which others may still be using. A wait takes 2 us and a decoder
+// frees four in each step, so they stay until the next wait that is needed anyway.
+enum { MOST_RETIRED = 8 };
+static _Atomic(void *) retired[MAX_GPUS][MOST_RETIRED];
+
+static bool retire(const Gpu *gpu, void *tensor) {
+  for (int i = 0; i < MOST_RETIRED; i++)
+    if (atomic_compare_exchange_strong(&retired[gpu->index % MAX_GPUS][i], &(void *){0}, tensor))
+      return true;
+  return false;
+}
+
 Status gpu_await_others(Gpu *gpu) {
   TRY(enter(gpu));
+  _Atomic(void *) *own = retired[gpu->index % MAX_GPUS];
+  void *taken[MOST_RETIRED];
+  for (int i = 0; i < MOST_RETIRED; i++) taken[i] = own[i] ? atomic_exchange(&own[i], NULL) : NULL;
   Status status = CU(cuStreamSynchronize, CU_STREAM_LEGACY);
   gpu_leave();
+  for (int i = 0; i < MOST_RETIRED; i++)
+    if (taken[i]) pinned_free(taken[i]);
   return status;
 }
 
@@ -46,6 +65,7 @@ Status gpu_tensor_allocate(Gpu *gpu, size_t bytes, bool near_host, void **out_de
 
 void gpu_tensor_free(Gpu *gpu, void *device) {
   if (gpu_tensor_is_near_host(device)) {
+    if (retire(gpu, device)) return;
     status_free(gpu_await_others(gpu));
     pinned_free(device);
     return;
