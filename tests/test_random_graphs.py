@@ -4,8 +4,10 @@ ORT_MLX_GRAPHS=N tries N graphs. Past the first 40, some have tensors of million
 """
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import onnxruntime as ort
 import onnxruntime_ep_mlx as mlx_ep
 import pytest
 from harness import ON_GPU, seeded, session
@@ -60,7 +62,14 @@ def test_spoiled_graphs_give_a_result_or_an_error(random, seed):
         return session(proto, memory_limit_bytes=mlx_ep.memory_stats().active + (256 << 20))
 
     def run(proto, feed):
-        return [each.tobytes() for each in limited(proto).run(None, feed)]
+        """A spoiled Loop may ask for 2^40 trips."""
+        options = ort.RunOptions()
+        timer = threading.Timer(1, setattr, (options, "terminate", True))
+        timer.start()
+        try:
+            limited(proto).run(None, feed, options)
+        finally:
+            timer.cancel()
 
     drawing, names = draw(random, 5000, feeds=3)
     proto, feed = drawing.model(names[::-4]), drawing.feeds[0]
