@@ -12,7 +12,7 @@ HEADS = 3
 # Batch, queries and keys: few queries, then keys split among blocks, then a full GPU.
 SIZES = [(2, 15, 33), (1, 17, 129), (2, 2, 31), (3, 1, 1)]
 SIZES += [(2, 90, 200), (1, 130, 513), (1, 3, 300), (2, 700, 577), (2, 300, 256)] * ON_GPU
-SIZES += [(9, 90, 100), (40, 129, 128), (70, 64, 200)] * ON_GPU
+SIZES += [(9, 90, 100), (40, 129, 128), (70, 64, 200), (50, 300, 77)] * ON_GPU
 
 
 def attend(query, key, value, mask=0, heads=HEADS):
@@ -69,13 +69,26 @@ def test_sizes_and_masks(random, dtype, size, value_size, masker):
     compare(b.model(feeds, result), feeds, 5e-3 if dtype == F16 else 1e-5, expected)
 
 
+@pytest.mark.skipif(not ON_GPU, reason="they choose among CUDA's kernels")
+@pytest.mark.parametrize(
+    ("size", "sizes"), [(40, (2, 900, 77)), (64, (9, 197, 197)), (96, (90, 30, 20)), (64, (1, 2200, 1100))]
+)
+def test_static_sizes_with_tiles_of_their_own(random, size, sizes):
+    b, feeds = layers.Builder(random, F16), [operands(random, F16, size, *sizes)]
+    compare(b.model(feeds, b.attention("q", "k", "v", None, HEADS, size)), feeds, 5e-3, expected)
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(F32, 32), (F16, 32), (F16, 128)])
 def test_causal(random, dtype, size):
     def masked(feed):
         queries, keys = feed["q"].shape[1], feed["k"].shape[1]
         return expected({**feed, "mask": np.where(np.tri(queries, keys, keys - queries), 0, -np.inf)})
 
-    b, feeds = layers.Builder(random, dtype), [operands(random, dtype, size, *sizes) for sizes in SIZES]
+    sizes = SIZES + [(5, 650, 700), (9, 300, 300)] * ON_GPU  # whose tiles go in pairs
+    b, feeds = (
+        layers.Builder(random, dtype),
+        [operands(random, dtype, size, *each) for each in sizes],
+    )
     mask = b.op("Where", b.triangle("q", "k", axis=1), 0.0, -np.inf)
     proto = b.model(feeds, b.attention("q", "k", "v", mask, HEADS, size))
     compare(proto, feeds, 5e-3 if dtype == F16 else 1e-5, masked)

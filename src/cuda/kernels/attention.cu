@@ -15,11 +15,11 @@ constexpr int HEAD_CHUNKS = KeyTile::PIECES / 4, COLUMN_BLOCKS = (Value::SIZE + 
 using Scores = float[KEY_BLOCKS][4];
 using Row = Partial<8 * COLUMN_BLOCKS, IS_FLOAT ? 4 : 8>;
 
-// Tensor cores round towards zero, so exact sums are kept outside them.
+// Tensor cores round towards zero, so exact sums are kept outside them, and take two steps at once.
 template <int STEPS, class Right>
 __forceinline__ void accumulate(float (&sum)[4], const Fragment<4> (&left)[STEPS], Right word) {
-  float part[4];
-  EACH (i, 4) part[i] = EXACT ? 0 : sum[i];
+  static_assert(STEPS % 2 == 0);
+  float part[4] = {};
   EACH (step, STEPS) {
     Fragment<2> right;
     EACH (i, 2) {
@@ -29,9 +29,11 @@ __forceinline__ void accumulate(float (&sum)[4], const Fragment<4> (&left)[STEPS
         right.low[i] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000));
       if (!EXACT) right.take<T, false>(i, bits);
     }
-    multiply_add<T, EXACT>(part, left[step], right);
+    multiply_add<T, EXACT>(EXACT ? part : sum, left[step], right);
+    if (EXACT && step % 2) {
+      EACH (i, 4) sum[i] += part[i], part[i] = 0;
+    }
   }
-  EACH (i, 4) sum[i] = EXACT ? sum[i] + part[i] : part[i];
 }
 
 // The queries from row `top` of their tile against the keys from row `first` of theirs.
@@ -57,12 +59,10 @@ __forceinline__ void mix_halves(Sums<COLUMN_BLOCKS> &sums, const Scores &weights
   const u32 lane = threadIdx.x % 32;
   EACH (step, KEY_BLOCKS / 2) {
     u32 left[4], b[4];
-    sums.round_weights(left, weights[2 * step], weights[2 * step + 1]);
+    round_weights(left, weights + 2 * step);
+    mma<T>(sums.totals(), left, {ONES, ONES});
     EACH (n, (Value::SIZE + 15) / 16) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(values.address(first + 16 * step, lane % 16, 2 * n + lane / 16))
-                   : "memory");
+      load_transposed(b, values.address(first + 16 * step, lane % 16, 2 * n + lane / 16));
       EACH (i, 2) mma<T>(sums.mixed[2 * n + i], left, {b[2 * i], b[2 * i + 1]});
     }
   }
@@ -75,7 +75,7 @@ __forceinline__ void mix_floats(Sums<COLUMN_BLOCKS> &sums, const Scores &weights
                                 int first) {
   const u32 quad = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
   Fragment<4> left[KEY_BLOCKS];
-  EACH (i, 4 * KEY_BLOCKS) sums.totals[i % 4] += weights[i / 4][i % 4];
+  EACH (i, 4 * KEY_BLOCKS) sums.totals()[i % 4] += weights[i / 4][i % 4];
   EACH (j, KEY_BLOCKS)
     EACH (i, 4) left[j].take<T, EXACT>(i, __float_as_uint(weights[j][i % 2 * 2 + i / 2]));
   EACH (chunk, COLUMN_BLOCKS / 4) {
@@ -115,17 +115,6 @@ struct Spans {
     }
     commit_copies();
   }
-
-  template <int COUNT>
-  __forceinline__ void fetch_masks(int stage, Index first) const {
-    for (u32 i = threadIdx.x; STAGES_MASK && i < COUNT * SPAN / MASK_LANES; i += THREADS) {
-      const Index group = first / MASK_LANES + i;
-      Lanes<float, MASK_LANES> added;
-      EACH (c, MASK_LANES) added.lanes[c] = -INFINITY;
-      if (group < KEYS / MASK_LANES) read_added(a, at.batch, at.head, 0, group, added.lanes);
-      store(mask(stage), i, added);
-    }
-  }
 };
 
 // One run: `offset` keys into the span that begins at `first`.
@@ -157,16 +146,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   extern __shared__ __align__(128) u8 memory[];
   const int key_warp = threadIdx.x / 32 % KEY_WARPS;
   const int top = threadIdx.x / 32 / KEY_WARPS % QUERY_WARPS * 16;
-  const Place<ROWS> at(a, top / 16);
+  const Place<ROWS> at(a, Place<ROWS>::tile_count(a), top / 16);
   const QueryTile queries = {shared_address(memory)};
   const Spans spans = {a, at, queries.start + QueryTile::BYTES};
   const Index end = at.top + top < QUERIES ? at.end_seen(a, at.top + top + 15) : 0;
   await_inputs_after(a, at.batch | at.key_head | at.top);
   if (at.is_padding(a)) return;
 
+  MaskPieces<STAGES * SPAN> mask(a, at, 0);
   queries.fill(a, at.batch, at.head, at.top, QUERIES);
   EACH (stage, STAGES) spans.fetch(stage, spans.begin + stage * SPAN);
-  spans.fetch_masks<STAGES>(0, 0);
+  mask.put(a, spans.mask(0));
   Sums<COLUMN_BLOCKS> sums;
   if (ONE_RUN) {
     await_copies<1>();
@@ -185,11 +175,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const Index next = first + 2 * SPAN;
     if (next < spans.end) __syncthreads();
     spans.fetch(stage, next);
-    if (next < spans.end) spans.fetch_masks<1>(stage, next);
+    if (next < spans.end) MaskPieces<SPAN>(a, at, next).put(a, spans.mask(stage));
   }
   await_copies<0>();
   __syncthreads();
-
   Row(*const partials)[ROWS] = reinterpret_cast<Row(*)[ROWS]>(memory);
   sums.save(partials[key_warp] + top);
   __syncthreads();

@@ -1,92 +1,27 @@
 // Flash attention in half precision for long sequences, by Hopper's warpgroup products. Tiles of
-// keys pass through shared memory. The blocks of a cluster take tiles in turn and merge their sums.
+// keys pass through a ring in shared memory. The blocks of a cluster take tiles in turn and merge
+// their sums. With a causal mask, a cluster along z evens out two tiles of queries instead: the
+// second block takes the last keys of the longer one, and then all of the shorter one.
 //
-// With STAGGERED the second warpgroup meets the first in the middle of its turn, so that each
-// weighs its scores while the other's products run. That takes one more stage.
-#include "attention.cuh"
-#include "hopper.cuh"
+// The warpgroups of a block start their products one after another, so that some weigh their scores
+// while the others' products run.
+#include "attention_groups.cuh"
 
-constexpr int ROWS = 16 * WARPS, KEY_BLOCKS = TILE / 8, AHEAD = STAGES - 1 - STAGGERED;
-static_assert(TILE == 64 || !(MASKED && MASK_BY_KEY));
-
-// Names a tile for a product, from a row that is a multiple of 8.
-template <class Operand, int COUNT>
-__forceinline__ u64 descriptor(Tile<Operand, COUNT> tile, int row, int piece) {
-  constexpr int PIECES = Tile<Operand, COUNT>::PANEL_PIECES;
-  constexpr u64 STRIDE = 8 * PIECES, SWIZZLE = PIECES == 8 ? 1 : 2;
-  const int offset = (piece / PIECES * COUNT + row) * PIECES + piece % PIECES;
-  return SWIZZLE << 62 | STRIDE << 32 | ((1u << 16 | (tile.start & 0x3ffff) >> 4) + offset);
-}
+constexpr int ROWS = 16 * WARPS, GROUPS = WARPS / 4, AHEAD = STAGES - 2;
+static_assert(TILE <= 64 || !(MASKED && MASK_BY_KEY));
 
 using QueryTile = Tile<Query, ROWS>;
-using KeyTile = Tile<Key, TILE>;
-using ValueTile = Tile<Value, TILE>;
-constexpr int HEAD_STEPS = (Key::SIZE + 15) / 16, COLUMN_BLOCKS = ValueTile::PIECES;
-using Scores = float[KEY_BLOCKS][4];
-using Weights = u32[TILE / 16][4];
-using Mixed = float[COLUMN_BLOCKS][4];
-
-// ---- Products, which run in the background from `start_` to `await_`
-
-struct ByRows;  // a right operand whose rows in memory are its rows, not its columns
-WGMMA_TEXT(f16, ByRows, "k16.f32.f16.f16", ", 1, 1, 0, 1", ", 1, 1, 1")
-WGMMA_TEXT(bf16, ByRows, "k16.f32.bf16.bf16", ", 1, 1, 0, 1", ", 1, 1, 1")
-
-template <int BLOCKS, class E>
-__forceinline__ E (&flat(E (*blocks)[4]))[4 * BLOCKS] {
-  return reinterpret_cast<E(&)[4 * BLOCKS]>(*blocks);
-}
-
-// The queries stay in shared memory: held in registers across the loop, ptxas 13.0 overwrites them.
-__forceinline__ void start_scores(Scores &scores, QueryTile queries, KeyTile keys) {
-  const int top = __shfl_sync(~0u, threadIdx.x / 128 * 64, 0);
-  wgmma_begin();
-  EACH (step, HEAD_STEPS)
-    wgmma<T>(flat<KEY_BLOCKS>(scores), descriptor(queries, top, 2 * step),
-             descriptor(keys, 0, 2 * step), step);
-  wgmma_commit();
-}
-
-__forceinline__ void start_mix(Mixed &mixed, Weights &weights, ValueTile values, bool adds) {
-  constexpr int BLOCKS = ValueTile::PANEL_PIECES;
-  pin(flat<TILE / 16>(weights));
-  pin(flat<COLUMN_BLOCKS>(mixed));
-  wgmma_begin();
-  EACH (step, TILE / 16)
-    EACH (panel, COLUMN_BLOCKS / BLOCKS)
-      wgmma<T, ByRows>(flat<BLOCKS>(mixed + panel * BLOCKS), weights[step],
-                       descriptor(values, 16 * step, panel * BLOCKS), adds || step);
-  wgmma_commit();
-}
-
-// The mixing, which was started later, runs on.
-__forceinline__ void await_scores(Scores &scores) {
-  wgmma_wait<1>();
-  pin(flat<KEY_BLOCKS>(scores));
-}
-
-__forceinline__ void await_mix(Mixed &mixed, Weights &weights) {
-  wgmma_wait<0>();
-  pin(flat<COLUMN_BLOCKS>(mixed));
-  pin(flat<TILE / 16>(weights));
-}
-
-template <int PENDING>
-__forceinline__ void await_tiles() {
-  await_copies<PENDING>();
-  publish_shared();
-  sync_threads(1, THREADS);
-}
 
 // A mask that is the same for all queries. A lane holds two of a tile's keys.
 struct KeyMask {
   float added[2] = {};
 
   __forceinline__ void read(const Args &a, const Place<ROWS> &at, Index first) {
-    EACH (i, 2 / MASK_LANES) {
-      const Index key = first + threadIdx.x % 32 * 2 + i;
+    EACH (i, MASKED && MASK_BY_KEY ? 2 / MASK_LANES : 0) {
+      const Index group =
+          min((first + threadIdx.x % 32 * 2 + i) / MASK_LANES, KEYS / MASK_LANES - 1);
       float mask[MASK_LANES];
-      read_added(a, at.batch, at.head, 0, min(key / MASK_LANES, KEYS / MASK_LANES - 1), mask);
+      read_mask(a, MASK_AT(at.batch, at.head, 0, group), mask);
       EACH (c, MASK_LANES) added[i + c] = mask[c];
     }
   }
@@ -95,10 +30,10 @@ struct KeyMask {
   static __forceinline__ Index trim(const Args &a, const Place<ROWS> &at, Index end) {
     u32 last = 0;
 #pragma unroll 4
-    for (Index first = 0; first < end; first += TILE) {
+    for (Index first = 0; first < end; first += 64) {
       KeyMask mask;
       mask.read(a, at, first);
-      if (mask.added[0] != -INFINITY || mask.added[1] != -INFINITY) last = first + TILE;
+      if (mask.added[0] != -INFINITY || mask.added[1] != -INFINITY) last = first + 64;
     }
     return min(end, Index(__reduce_max_sync(~0u, last)));
   }
@@ -110,7 +45,7 @@ struct KeyMask {
     }
     EACH (j, KEY_BLOCKS)
       EACH (c, 2) {
-        const float mask = __shfl_sync(~0u, added[c], 4 * j + threadIdx.x % 4);
+        const float mask = __shfl_sync(~0u, in_mask_unit(added[c]), 4 * j + threadIdx.x % 4);
         EACH (half, 2) scores[j][2 * half + c] = masked(a, scores[j][2 * half + c], true, mask);
       }
   }
@@ -127,100 +62,228 @@ __forceinline__ void apply_masks(const Args &a, const Place<ROWS> &at, Index fir
   confine(a, at, first, scores);
 }
 
-__forceinline__ void finish(const Args &a, const Place<ROWS> &at, const Sums<COLUMN_BLOCKS> &sums,
-                            void *memory) {
-  using Row = Partial<8 * COLUMN_BLOCKS, 8>;
-  Row *const partials = static_cast<Row *>(memory);
-  __syncthreads();
-  sums.save(partials + threadIdx.x / 32 * 16);
-  if (gridDim.y > 1) {
-    cluster_sync();
-    write_results<MOST_SPLITS>(a, at, gridDim.y, blockIdx.y, gridDim.y,
-                               [&](int part, int row) { return in_block(partials, part) + row; });
-    cluster_meet();
-    return;
+// ---- The end. Each warp's rows belong to one block of the cluster, to which the others send them.
+
+struct Message {
+  Lanes<float, 4> parts[COLUMN_BLOCKS + 1][32];  // each lane's sums; then its totals and bases
+};
+
+struct alignas(1024) Barriers {
+  u64 turns[GROUPS], messages[WARPS];
+};
+
+__forceinline__ void send(Sums<COLUMN_BLOCKS> &sums, u32 to, u32 barrier) {
+  EACH (half, 2) sums.totals()[2 * half + 1] = sums.base[half];
+  EACH (n, COLUMN_BLOCKS + 1) {
+    const float(&x)[4] = sums.mixed[n];
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, "
+        "[%5];" ::"r"(to + 16 * (32 * n + threadIdx.x % 32)),
+        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(barrier)
+        : "memory");
   }
-  __syncthreads();
-  write_results<1>(a, at, 1, 0, 1, [&](int, int row) { return partials + row; });
 }
 
-// The ring of tiles. A stage holds the keys of one turn and the values of the turn before.
-struct Stages {
-  const Args &a;
-  const Place<ROWS> &at;
+__forceinline__ void merge(const Args &a, Sums<COLUMN_BLOCKS> &sums, const Message &message) {
+  const auto part = [&](int n) { return load<4>(message.parts[n]->lanes, threadIdx.x % 32); };
+  float own[2], other[2];
+  EACH (half, 2) {
+    const float sent = part(COLUMN_BLOCKS).lanes[2 * half + 1];
+    const float base = LargestOrNan()(sums.base[half], sent);
+    own[half] = weight(a, sums.base[half], base), other[half] = weight(a, sent, base);
+    sums.base[half] = base;
+  }
+  EACH (n, COLUMN_BLOCKS + 1) {
+    const auto x = part(n);
+    EACH (i, 4) sums.mixed[n][i] = own[i / 2] * sums.mixed[n][i] + other[i / 2] * x.lanes[i];
+  }
+}
+
+struct Memory {
+  static constexpr u32 STAGE_BYTES = KeyTile::BYTES + ValueTile::BYTES;
   const u32 start;
-  const Index begin = at.first_seen(a, at.top) + blockIdx.y * TILE, step = gridDim.y * TILE;
-  Index end = at.end_seen(a, at.top + ROWS - 1);
+  const Ones ones = {start + QueryTile::BYTES + STAGES * STAGE_BYTES};
+  Barriers *const barriers = in_shared<Barriers>(ones.start + Ones::BYTES);
 
-  static __forceinline__ int after(int stage, int turns) {
-    return stage + turns - (stage + turns < STAGES ? 0 : STAGES);
+  // A stage holds the keys of one turn and the values of the turn before.
+  __forceinline__ KeyTile keys(u32 turn) const {
+    return {start + QueryTile::BYTES + turn % STAGES * STAGE_BYTES};
   }
-  __forceinline__ KeyTile keys(int stage) const {
-    return {start + stage * (KeyTile::BYTES + ValueTile::BYTES)};
-  }
-  __forceinline__ ValueTile values(int stage) const { return {keys(stage).start + KeyTile::BYTES}; }
+  __forceinline__ ValueTile values(u32 turn) const { return {keys(turn).start + KeyTile::BYTES}; }
 
-  // The keys from `first` on, and the values of the turn before.
-  __forceinline__ void fetch(int stage, Index first) const {
-    if (first < end) keys(stage).fill(a, at.batch, at.key_head, first, end);
-    if (first > begin && first - step < end)
-      values(stage).fill(a, at.batch, at.key_head, first - step, end);
-    commit_copies();
+  // A block that has a second tile of queries gets no messages.
+  __forceinline__ Message *messages() const { return reinterpret_cast<Message *>(barriers + 1); }
+  __forceinline__ QueryTile queries(bool is_second) const {
+    return {is_second ? shared_address(messages()) : start};
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    attention_hopper(const __grid_constant__ Args a) {
-  extern __shared__ __align__(1024) u8 memory[];
-  const Place<ROWS> at(a, threadIdx.x / 32);
-  const QueryTile queries = {shared_address(memory)};
-  Stages stages = {a, at, queries.start + QueryTile::BYTES};
-  await_inputs_after(a, at.batch | at.key_head | at.top);
-  if (at.is_padding(a)) return;
+// Some keys of a tile of queries. `parts` blocks have some.
+struct Job {
+  Place<ROWS> at;
+  Index begin, end;
+  u32 parts;
+  bool is_second = false;
 
-  // Queries that are computed come second, as the thread waits for them.
-  if (Query::HAS_PIECES) queries.fill(a, at.batch, at.head, at.top, QUERIES);
-  EACH (stage, AHEAD) stages.fetch(stage, stages.begin + stage * stages.step);
-  if (!Query::HAS_PIECES) queries.fill(a, at.batch, at.head, at.top, QUERIES);
-  if (MASKED && MASK_BY_KEY && stages.end > 3 * TILE) stages.end = KeyMask::trim(a, at, stages.end);
+  static __forceinline__ bool is_paired() { return MAY_PAIR && gridDim.z > 1; }
+  static __forceinline__ Index step() { return gridDim.y * TILE; }
 
-  // A turn mixes the values of the turn before while it weighs its own scores. What the first turn
-  // mixes is meaningless, and the next one does not add to it.
-  Sums<COLUMN_BLOCKS> sums;
-  Weights weights = {};
-  const bool lags = STAGGERED && __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (lags) await_tiles<AHEAD - 1>(), stages.fetch(AHEAD, stages.begin + AHEAD * stages.step);
-  int stage = 0, turn = 0;
-#pragma unroll 1
-  for (Index first = stages.begin; first < stages.end; first += stages.step, turn++) {
-    KeyMask mask;
-    Scores scores;
-    if (MASKED && MASK_BY_KEY) mask.read(a, at, first);
-    if (!lags) await_tiles<AHEAD - 1>();
-    start_scores(scores, queries, stages.keys(stage));
-    start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
-    if (!lags) stages.fetch(Stages::after(stage, AHEAD), first + AHEAD * stages.step);
-    await_scores(scores);
-    if (lags) {
-      await_tiles<AHEAD - 1>();
-      stages.fetch(Stages::after(stage, AHEAD + 1), first + (AHEAD + 1) * stages.step);
+  __forceinline__ Job(const Args &a, const Place<ROWS> &at)
+      : at(at),
+        begin(at.first_seen(a, at.top) + blockIdx.y * TILE),
+        end(at.end_seen(a, at.top + ROWS - 1)),
+        parts(gridDim.y) {}
+
+  // The job for the tile at the other end. The tile in the middle has none.
+  __forceinline__ Job opposite(const Args &a) const {
+    Place<ROWS> other = at;
+    other.take_tile(a, at.tile_count(a) - 1 - at.top / ROWS, threadIdx.x / 32);
+    Job job(a, other);
+    job.is_second = other.top != at.top;
+    return job;
+  }
+
+  __forceinline__ void share_with(const Job &second) {
+    constexpr int SETUP = 4;  // turns that it takes to send the sums and go on to the second job
+    const Index other = second.is_second ? second.end + SETUP * TILE : 0;
+    const Index cut = (end + other + TILE) / (2 * TILE) * TILE;
+    parts = cut < end ? 2 : 1;
+    if (blockIdx.z) begin = cut;
+    if (!blockIdx.z) end = min(end, cut);
+  }
+
+  // The values before the first turn are zeros.
+  __forceinline__ void fetch(const Args &a, const Memory &memory, u32 turn, Index first,
+                             bool is_first = false) const {
+    memory.keys(turn).fill(a, at.batch, at.key_head, first, end);
+    memory.values(turn).fill(a, at.batch, at.key_head, is_first ? 0 : first - step(),
+                             is_first ? 0 : end);
+    commit_copies();
+  }
+
+  __forceinline__ void start(const Args &a, const Memory &memory, u32 turn) const {
+    EACH (i, AHEAD) fetch(a, memory, turn + i, begin + i * step(), !i);
+  }
+
+  __forceinline__ void fetch_queries(const Args &a, const Memory &memory) const {
+    memory.queries(is_second).fill(a, at.batch, at.head, at.top, QUERIES);
+  }
+};
+
+__forceinline__ void finish(const Args &a, const Job &job, const Memory &memory,
+                            Sums<COLUMN_BLOCKS> &sums) {
+  const u32 warp = own_warp(), others = job.parts - 1, rank = blockIdx.y + blockIdx.z;
+  ResultTile results = {memory.start + warp * ResultTile::BYTES};
+  if (others) {
+    const u32 owner = warp % gridDim.y, barrier = shared_address(&memory.barriers->messages[warp]);
+    Message *const inbox = memory.messages() + warp / gridDim.y * others;
+    cluster_wait();
+    if (owner != rank) {
+      const u32 to = shared_address(inbox + rank - (rank > owner));
+      return send(sums, in_block(to, owner), in_block(barrier, owner));
     }
-    apply_masks(a, at, first, mask, scores);
+    if (is_elected()) barrier_expect(barrier, others * sizeof(Message));
+    barrier_wait(barrier, 0);
+#pragma unroll 1
+    for (u32 i = 0; i < others; i++) merge(a, sums, inbox[i]);
+    results.start = shared_address(inbox);
+  } else {
+    __syncthreads();
+  }
+  write_rows(a, job.at, 16 * warp, sums, results);
+}
+
+// The right to start products, which goes round the warpgroups. One that has it knows that all
+// copies for its turn have landed, and that all are through with the turn before the last.
+struct Baton {
+  u32 barriers, group;
+
+  __forceinline__ void take(u32 turn) const {
+    await_copies<AHEAD - 2>();
+    publish_shared();
+    barrier_wait(barriers + 8 * group, turn - !group);
+  }
+
+  __forceinline__ void pass() const {
+    __syncwarp();
+    if (is_elected()) barrier_arrive(barriers + 8 * ((group + 1) % GROUPS));
+  }
+};
+
+// A turn mixes the values of the turn before while it weighs its own scores. One more turn mixes
+// the last values. Turns are counted on from job to job.
+__forceinline__ void take_turns(const Args &a, const Job &job, const Memory &memory, Baton baton,
+                                KeyMask mask, u32 &turn, Sums<COLUMN_BLOCKS> &sums) {
+  Weights weights = {};
+#pragma unroll 1
+  for (Index first = job.begin; first < job.end; first += job.step(), turn++) {
+    Scores scores;
+    baton.take(turn);
+    start_scores(scores, memory.queries(job.is_second), 64 * baton.group, memory.keys(turn));
+    start_mix<true>(sums, weights, memory.values(turn), memory.ones);
+    baton.pass();
+    job.fetch(a, memory, turn + AHEAD, first + AHEAD * job.step());
+    await_scores<1>(scores);
+    apply_masks(a, job.at, first, mask, scores);
+    mask.read(a, job.at, first + job.step());
     const bool has_weight = sums.template weigh<true>(a, scores);
-    await_mix(sums.mixed, weights);
+    // This branch keeps the assembler from moving the wait ahead of the exponentials.
+    pin(flat<KEY_BLOCKS>(scores));
+    if (sums.has_moved) await_mix(sums, weights), sums.rescale();
+    await_mix(sums, weights);
     if (has_weight) {
-      sums.rescale();
-      EACH (i, TILE / 16) sums.round_weights(weights[i], scores[2 * i], scores[2 * i + 1]);
+      EACH (i, TILE / 16) round_weights(weights[i], scores + 2 * i);
     } else {
       EACH (i, TILE / 4) weights[i / 4][i % 4] = 0;
     }
-    stage = Stages::after(stage, 1);
   }
-  if (!lags) await_tiles<AHEAD - 1>();
+  baton.take(turn);
+  start_mix<true>(sums, weights, memory.values(turn++), memory.ones);
+  baton.pass();
+  await_mix(sums, weights);
   await_copies<0>();
-  if (turn) {
-    start_mix(sums.mixed, weights, stages.values(stage), turn > 1);
-    await_mix(sums.mixed, weights);
+}
+
+__forceinline__ void set_up(const Memory &memory) {
+  if (!threadIdx.x) {
+    EACH (i, GROUPS) barrier_init(shared_address(&memory.barriers->turns[i]), 4);
+    EACH (i, WARPS) barrier_init(shared_address(&memory.barriers->messages[i]), 1);
   }
-  finish(a, at, sums, memory);
+  memory.ones.fill();
+  if (gridDim.y * gridDim.z > 1) publish_barriers(), cluster_arrive();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    attention_hopper(const __grid_constant__ Args a) {
+  extern __shared__ __align__(1024) u8 shared[];
+  const Memory memory = {shared_address(shared)};
+  const Baton baton = {shared_address(memory.barriers->turns), u32(own_warp()) / 4};
+  set_up(memory);
+  const u32 tiles = Place<ROWS>::tile_count(a);
+  Job job(a, Place<ROWS>(a, Job::is_paired() ? (tiles + 1) / 2 : tiles, threadIdx.x / 32));
+  bool has_second = Job::is_paired() && blockIdx.z && job.opposite(a).is_second;
+  const auto fetch_queries = [&] {
+    job.fetch_queries(a, memory);
+    if (has_second) job.opposite(a).fetch_queries(a, memory);
+  };
+  if (QUERIES_ARE_EARLY) fetch_queries();
+  if (Job::is_paired()) job.share_with(job.opposite(a));
+  await_inputs_after(a, job.at.batch | job.at.key_head | job.at.top | QUERIES_ARE_EARLY * job.end);
+  if (job.at.is_padding(a)) return;
+
+  KeyMask mask;
+  mask.read(a, job.at, job.begin);
+  // Queries that are computed come second, as the thread waits for them.
+  if (!QUERIES_ARE_EARLY && Query::HAS_PIECES) fetch_queries();
+  job.start(a, memory, 0);
+  if (!QUERIES_ARE_EARLY && !Query::HAS_PIECES) fetch_queries();
+  if (MASKED && MASK_BY_KEY && job.end > 3 * TILE) job.end = KeyMask::trim(a, job.at, job.end);
+  for (u32 turn = 0;; job = job.opposite(a), has_second = false) {
+    Sums<COLUMN_BLOCKS> sums;
+    await_tiles<AHEAD - 1>();
+    take_turns(a, job, memory, baton, mask, turn, sums);
+    if (has_second) job.opposite(a).start(a, memory, turn);
+    if (job.parts > 1 || !blockIdx.z || job.is_second) finish(a, job, memory, sums);
+    if (!has_second) break;
+  }
 }
