@@ -144,7 +144,8 @@ struct Job {
   }
 
   __forceinline__ void share_with(const Job &second) {
-    constexpr int SETUP = 4;  // turns that it takes to send the sums and go on to the second job
+    // The turns that it takes to send the sums and to get the second job's queries and keys.
+    constexpr int SETUP = Query::HAS_PIECES ? 4 : 6;
     const Index other = second.is_second ? second.end + SETUP * TILE : 0;
     const Index cut = (end + other + TILE) / (2 * TILE) * TILE;
     parts = cut < end ? 2 : 1;
