@@ -6,6 +6,7 @@
 #include "base/counters.h"
 #include "base/explanation.h"
 #include "cuda/decoding.h"
+#include "cuda/folding.h"
 #include "cuda/frame.h"
 #include "cuda/pinned.h"
 #include "ir/variables.h"
@@ -30,6 +31,7 @@ static void destroy(Backend *backend) {
 
 static void arrange(const Backend *backend, Graph *g, Region *region) {
   if (backend->options.precision == PRECISION_FP16) halve_products(g, region);
+  fold_norms(g, &((const CudaBackend *)backend)->target, region);
 }
 
 static bool keeps(const void *backend, Graph *g, Node *node) {

@@ -272,7 +272,10 @@ static void reach_operands(Placer *p, Node *node, Demand own) {
     bool needs_memory = kernel                 ? kernel->in_memory >> i & 1
                         : node->op == OP_AFTER ? i == 1
                                                : !is_expression(node);
-    if (needs_memory) {
+    // A folded norm, and the product of a sum, run inside the kernel that takes them.
+    if (operand->op == OP_NORMED || (node->op == OP_SUMMED && !i)) {
+      fusion_of(p->s, operand)->is_inner = true;
+    } else if (needs_memory) {
       force(p, operand);
       continue;
     }

@@ -3,11 +3,19 @@
 #include "cuda/linear_tiling.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+#include "cuda/hopper.h"
 
 enum { MOST_TILINGS = 10, MOST_COUNTS = 64, LAST_COUNT = 16384 };
 // As in the kernels.
-enum { STAGE_ROW_BYTES = 128, HEAD_BYTES = 2048, MOST_STAGES = 24, STREAM_THREADS = 512 };
-enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
+enum {
+  STAGE_ROW_BYTES = 128,
+  BARRIER_BYTES = 1024,
+  MOST_STAGES = 24,
+  STREAM_THREADS = 384,
+  STREAM_CHUNK = 32
+};
 static const double L2_BYTES = 50e6;
 
 typedef struct {
@@ -35,6 +43,7 @@ static const Tile tiles[] = {{8, 64, true},
                              {128, 256},
                              {128, 96, false, true},
                              {128, 128, false, true},
+                             {128, 160, false, true},
                              {128, 192, false, true}};
 static const int splits[] = {1, 2, 3, 4, 6, 8};
 
@@ -51,9 +60,11 @@ static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer, int sharers) 
   int stage = (left_rows(t) + right_rows(t) * (1 + layer->is_exact)) * STAGE_ROW_BYTES;
   int stride = t->is_swapped ? t->columns + 4 : t->columns | 8;
   int parcel = depth_groups * (int)ceil_div(t->rows, t->blocks) * stride * 4;
-  int beside =
-      HEAD_BYTES + (t->is_streamed ? t->rows * (t->columns + 8) * 2 : (t->blocks - 1) * parcel);
-  int room = (gpu->shared_bytes + RESERVED_BYTES) / sharers - RESERVED_BYTES;
+  int vectors = layer->folds ? 3 : 1;
+  t->head_bytes =
+      (int)align_up(BARRIER_BYTES + 4 * vectors * t->columns + 8 * layer->folds * t->rows, 1024);
+  int beside = t->head_bytes + (t->blocks - 1) * parcel;
+  int room = shared_room(gpu, sharers);
   int64_t needed =
       t->is_streamed ? 0 : ceil_div((int64_t)t->blocks * parcel, stage);  // for the sums
   int64_t wanted = t->is_streamed
@@ -69,15 +80,10 @@ static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer, int sharers) 
 static bool make_tiling(Tiling *t, Tile tile, int blocks, const Layer *layer) {
   *t = (Tiling){tile.rows, tile.columns, tile.is_swapped, tile.is_streamed, 2, blocks};
   t->threads = t->is_streamed ? STREAM_THREADS : 128 * t->groups + (layer->is_exact ? 128 : 64);
-  if (t->is_streamed && (blocks > 1 || layer->element_bytes != 2)) return false;
+  if (t->is_streamed && (blocks > 1 || layer->element_bytes != 2 || layer->columns % STREAM_CHUNK))
+    return false;
   if (layer->is_exact && right_rows(t) > 96) return false;  // for lack of registers
   return blocks == 1 || block_steps(layer, 1) >= 2 * (int64_t)blocks;
-}
-
-// Large clusters leave some multiprocessors of each group unused: of 132, these many take part.
-static int usable_multiprocessors(const Gpu *gpu, int blocks) {
-  static const int usable[] = {[1] = 132, [2] = 132, [3] = 108, [4] = 120, [6] = 96, [8] = 96};
-  return gpu->multiprocessors * usable[blocks] / 132;
 }
 
 static int64_t block_count(const Tiling *t, const Layer *layer, int64_t rows) {
@@ -85,7 +91,7 @@ static int64_t block_count(const Tiling *t, const Layer *layer, int64_t rows) {
 }
 
 int most_shared_bytes(const Tiling *t, const Gpu *gpu) {
-  return (int)max64(t->shared_bytes, (gpu->shared_bytes + RESERVED_BYTES) / 2);
+  return (int)max64(t->shared_bytes, shared_room(gpu, 2) + BARRIER_BYTES);
 }
 
 // Blocks that start early go where there is room, often two to one multiprocessor while another
@@ -100,6 +106,7 @@ int tiling_shared_bytes(const Tiling *t, const Gpu *gpu, const Layer *layer, int
 
 // In microseconds. The constants are a fit to several hundred timings on an H100.
 static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
+  if (t->is_streamed && rows <= t->rows) return INFINITY;  // its tiles are whole
   double blocks = (double)block_count(t, layer, rows);
   double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
   double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
@@ -125,8 +132,8 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
                  (layer->is_exact ? 0.25 : -0.15) * takes_room +
                  0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
   // Clusters that fill the GPU leave no multiprocessor on which the next kernel could start.
-  if (!layer->is_exact && t->blocks > 1 && busy > 0.7) start += 0.2 * steps * step;
-  if (t->is_streamed) return start + waves * (steps * step + 0.5) + writing;
+  if (!layer->is_exact && t->blocks > 1 && busy > 0.75) start += 0.2 * steps * step;
+  if (t->is_streamed) return start + waves * (steps * step + 0.2 + 0.35 * area) + 0.4;
   double saved = overlaps && waves == 2 && t->blocks == 1 ? 0.25 * writing : 0;
   return start + waves * (steps * step + writing - saved) + 1.15 * (ceil(waves / t->resident) - 1);
 }
@@ -166,6 +173,7 @@ static void estimate_all(Choice *c, const Gpu *gpu, const Layer *layer) {
         lay_out(t, gpu, layer, 2 - i % 2);
   }
   for (int64_t rows = 8; rows <= LAST_COUNT; rows = next_count(rows)) {
+    if (rows < layer->least_rows) continue;
     double least = INFINITY;
     for (Candidate *each = c->candidates; each < c->candidates + c->candidate_total; each++)
       least = fmin(least, each->times[c->count_total] = estimate(&each->tiling, gpu, layer, rows));
@@ -188,25 +196,34 @@ static double loss_with(const Choice *c, const Candidate *candidate) {
   return loss;
 }
 
-TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
-  Choice c = {0};
-  estimate_all(&c, gpu, layer);
+static void choose(Choice *c, int most) {
   double loss = INFINITY;
-  for (int round = 0; round < MOST_TILINGS; round++) {
+  for (int round = 0; round < most; round++) {
     const Candidate *next = NULL;
     loss *= 0.998;  // a smaller gain is not worth a kernel
-    for (const Candidate *each = c.candidates; each < c.candidates + c.candidate_total; each++) {
-      double with = loss_with(&c, each);
+    for (const Candidate *each = c->candidates; each < c->candidates + c->candidate_total; each++) {
+      double with = loss_with(c, each);
       if (with < loss) loss = with, next = each;
     }
     if (!next) break;
-    for (int at = 0; at < c.count_total; at++)
-      if (improves(&c, next, at)) c.counts[at].chosen = next;
+    for (int at = 0; at < c->count_total; at++)
+      if (improves(c, next, at)) c->counts[at].chosen = next;
   }
-  TilingRanges ranges = {0};
-  for (const Count *each = c.counts, *last = each + c.count_total - 1; each <= last; each++)
+}
+
+TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
+  // It is too large for a small thread's stack, and for every layer of a plan to keep.
+  Choice *c = calloc(1, sizeof *c);
+  if (!c) arena_raise(arena, out_of_memory());
+  estimate_all(c, gpu, layer);
+  choose(c, MOST_TILINGS - (layer->least_rows > 8));
+  TilingRange found[MOST_COUNTS];
+  int count = 0;
+  for (const Count *each = c->counts, *last = each + c->count_total - 1; each <= last; each++)
     if (each == last || each->chosen != each[1].chosen)
-      VEC_PUSH(arena, ranges,
-               (TilingRange){each == last ? INT64_MAX : each->rows, each->chosen->tiling});
+      found[count++] = (TilingRange){each == last ? INT64_MAX : each->rows, each->chosen->tiling};
+  free(c);
+  TilingRanges ranges = {0};
+  for (int i = 0; i < count; i++) VEC_PUSH(arena, ranges, found[i]);
   return ranges;
 }

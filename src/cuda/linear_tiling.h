@@ -8,6 +8,8 @@ typedef struct Layer {
   int64_t columns, depth;
   int element_bytes;
   bool is_exact;
+  bool folds;  // a norm, which takes room
+  int least_rows;
 } Layer;
 
 // kernels/linear_ring.cuh gives the meaning.
@@ -15,7 +17,7 @@ typedef struct Tiling {
   int rows, columns;
   bool is_swapped, is_streamed;
   int groups, blocks, stages, resident;
-  int threads, shared_bytes;
+  int threads, head_bytes, shared_bytes;
 } Tiling;
 
 typedef struct TilingRange {

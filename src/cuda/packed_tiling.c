@@ -2,7 +2,9 @@
 
 #include <math.h>
 
-enum { BARRIER_BYTES = 512, MOST_STAGES = 12, RESERVED_BYTES = 1024, LONG_DEPTH = 2048 };
+#include "cuda/hopper.h"
+
+enum { BARRIER_BYTES = 512, MOST_STAGES = 12, LONG_DEPTH = 2048 };
 
 static const PackedTiling shapes[] = {
     {16, 1, 2},  {32, 1, 2},  {32, 1, 1},  {32, 2, 1},  {32, 3, 1},  {32, 4, 1},
@@ -28,14 +30,14 @@ static bool lay_out(PackedTiling *t, const Gpu *gpu, const PackedLayer *layer, i
   t->sharers = is_long && t->blocks == 1 && !layer->experts ? 2 : 1;
   t->run_depth = t->rows <= 96 && t->resident == 1 ? stage_depth / 2 : 32;
   t->threads = t->resident > 1 || t->rows > 128 ? 384 : 512;
-  int width = PACKED_TILE_WEIGHTS, room = (gpu->shared_bytes + RESERVED_BYTES) / t->resident;
+  int width = PACKED_TILE_WEIGHTS;
   int row = stage_depth * layer->bits / 8 + side_bytes(t, layer, layer->bits < 16 ? 16 : 0) +
             side_bytes(t, layer, layer->zero_bits);
   t->stage_bytes = (int)align_up(t->rows * stage_depth * 2 + width * row, 1024);
   t->head_bytes = (int)align_up(BARRIER_BYTES + 8 * (layer->experts + 1), 1024);
   int staged = t->blocks > 1 ? t->rows * (width + 4) * 4 : t->rows * (width + 8) * 2;
   int beside = t->head_bytes + (t->blocks > 1 ? 0 : staged);
-  t->stages = (int)min64(MOST_STAGES, (room - RESERVED_BYTES - beside) / t->stage_bytes);
+  t->stages = (int)min64(MOST_STAGES, (shared_room(gpu, t->resident) - beside) / t->stage_bytes);
   t->shared_bytes = (int)max64(beside + t->stages * t->stage_bytes, t->head_bytes + staged);
   return t->stages >= (stage_depth > 64 ? 3 : 2) &&
          (t->blocks == 1 || (!layer->experts && layer->depth / stage_depth >= t->blocks));
@@ -68,9 +70,7 @@ static double strips(const PackedTiling *t, const PackedLayer *layer, double row
 double packed_estimate(const PackedTiling *t, const Gpu *gpu, const PackedLayer *layer,
                        int64_t rows) {
   double blocks = ceil(strips(t, layer, (double)rows)) * (double)tiles_across(t, layer) * t->blocks;
-  // Large clusters leave some multiprocessors of each group unused: of 132, these many take part.
-  static const int usable[] = {[1] = 132, [2] = 132, [3] = 108, [4] = 120, [8] = 96};
-  double waves = ceil(blocks * 132 / (gpu->multiprocessors * usable[t->blocks]));
+  double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
   // For a depth of 64: decoding the weights, which overlaps with the products in part.
   double step = cbrt(pow(t->resident > 1 ? 0.2 : 0.22, 3) + pow(0.00228 * t->rows, 3));
   double mainloop = (double)layer->depth / 64 / t->blocks * step, writing = 0.012 * t->rows;

@@ -1,5 +1,7 @@
 #include "cuda/product.h"
 
+#include "cuda/folding.h"
+
 // Split operands cost about as much accuracy as 64 roundings of a plain sum.
 enum { LEAST_EXACT_DEPTH = 32 };
 
@@ -42,14 +44,14 @@ int define_product(Kernel *k, int most_lanes) {
   return lanes;
 }
 
-void define_linear(Kernel *k) {
+void define_linear(Kernel *k, int most_lanes) {
   Node *node = k->node;
   Product p = product_of(k->g, node);
-  int lanes = define_product(k, 4);
+  int lanes = define_product(k, most_lanes);
   kernel_define(k, "CONSTANT_WEIGHTS", "%d",
                 kernel_is_constant(k, node->in[1]) &&
                     (node->count < 3 || kernel_is_constant(k, node->in[2])));
-  kernel_input(k, "INPUT", node->in[0]);
+  kernel_input(k, "INPUT", stored_rows(node->in[0]));
   kernel_input(k, "WEIGHT", node->in[1]);
-  kernel_writer(k, "write", SHAPE(p.rows, p.columns), lanes);
+  define_epilogue(k, SHAPE(p.rows, p.columns), lanes);
 }

@@ -20,4 +20,4 @@ bool linear_is_aligned(const Target *target, Graph *g, Node *node);
 // no bias. Gives the lanes, which are up to `most_lanes`.
 int define_product(Kernel *k, int most_lanes);
 // Also defines the rest of what kernels/linear.cuh needs.
-void define_linear(Kernel *k);
+void define_linear(Kernel *k, int most_lanes);

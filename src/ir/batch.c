@@ -58,6 +58,8 @@ static bool keeps_apart(Finder *f, const Node *node, int axis) {
     case OP_LINEAR:
     case OP_INTEGER_LINEAR:
     case OP_PACKED_LINEAR: return axis != last && only_first_is_in_batch(f, node);
+    case OP_SUMMED:
+    case OP_NORMED: return axis != last;
     case OP_INTEGER_CONV:
     case OP_CONV: return !axis && only_first_is_in_batch(f, node);
     case OP_ATTENTION: return !axis;

@@ -127,6 +127,11 @@ typedef union Attrs {
     const char *gating;
   } thin_linear;
   struct {
+    double largest_gain;
+    int64_t keeps_sum, addend_start;
+    double epsilon;  // of OP_NORMED
+  } folded;
+  struct {
     int64_t groups, stride[3], dilation[3];
     Sym *before[3];
   } conv;

@@ -265,3 +265,16 @@ def test_a_batched_product_stores_its_result_transposed(random, dtype):
         for batch, rows in [(1, 1), (2, 65), (5, 17)]
     ]
     check(nodes, feeds, tolerance=3e-2 if dtype == F16 else None)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU streams tiles")
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(33001, 64, 384), (9001, 520, 800)])
+def test_tiles_that_stream_through_a_block(random, rows, depth, columns):
+    w = random.integers(-1, 2, (depth, columns)).astype(F16)
+    feeds = [{"x": random.integers(-1, 2, (count, depth)).astype(F16)} for count in (rows, rows - 129)]
+
+    def expected(feed):
+        return [np.maximum(feed["x"].astype(F32) @ w.astype(F32), 0).astype(F16)]
+
+    nodes = [node("MatMul", "x w", "p"), node("Relu", "p", "y")]
+    check(nodes, feeds, constants={"w": w}, expected=expected, tolerance=0)

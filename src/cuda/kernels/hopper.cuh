@@ -34,6 +34,18 @@ __forceinline__ void barrier_wait(u32 barrier, u32 phase) {
       : "memory");
 }
 
+// The same without waiting.
+__forceinline__ bool barrier_has_ended(u32 barrier, u32 phase) {
+  u32 has_ended;
+  asm volatile(
+      "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared.b64 done, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, done;\n}"
+      : "=r"(has_ended)
+      : "r"(barrier), "r"(phase & 1)
+      : "memory");
+  return has_ended;
+}
+
 // A thread calls this after its own writes to shared memory (`barrier_init` too), and before it
 // signals, if the copy engine or `wgmma` uses that memory next.
 __forceinline__ void publish_shared() {
@@ -42,12 +54,12 @@ __forceinline__ void publish_shared() {
 
 // As __syncthreads, among `threads` threads. `name` is from 1 to 15.
 __forceinline__ void sync_threads(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // Counts towards `sync_threads`, without waiting.
 __forceinline__ void signal_threads(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 // True in one lane of a whole warp. The compiler then knows that a single thread runs the branch.
@@ -75,6 +87,16 @@ __forceinline__ void copy_box(u32 to, const TensorMap &map, int column, int row,
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+// The same for a matrix whose rows the map reorders within runs of 32.
+__forceinline__ void copy_reordered_box(u32 to, const TensorMap &map, int column, int row,
+                                        u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row >> 5), "r"(barrier)
       : "memory");
 }
 
@@ -193,15 +215,6 @@ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from moving uses of `sums` across this point: call it after `wgmma_wait`.
-template <class S, int COUNT>
-__forceinline__ void pin(S (&sums)[COUNT]) {
-  EACH (i, COUNT) {
-    if constexpr (same_type<S, float>) asm volatile("" : "+f"(sums[i])::"memory");
-    if constexpr (!same_type<S, float>) asm volatile("" : "+r"(sums[i])::"memory");
-  }
-}
-
 // The parts of the instruction that depend on the types of its operands.
 template <class A, class B>
 struct WgmmaText;
@@ -224,9 +237,11 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
 #define NAMES_8 NAMES_4 ",%11,%12,%13,%14"
 #define NAMES_12 NAMES_8 ",%15,%16,%17,%18"
 #define NAMES_16 NAMES_12 ",%19,%20,%21,%22"
-#define NAMES_24 NAMES_16 ",%23,%24,%25,%26,%27,%28,%29,%30"
+#define NAMES_20 NAMES_16 ",%23,%24,%25,%26"
+#define NAMES_24 NAMES_20 ",%27,%28,%29,%30"
 #define NAMES_32 NAMES_24 ",%31,%32,%33,%34,%35,%36,%37,%38"
-#define NAMES_40 NAMES_32 ",%39,%40,%41,%42,%43,%44,%45,%46"
+#define NAMES_36 NAMES_32 ",%39,%40,%41,%42"
+#define NAMES_40 NAMES_36 ",%43,%44,%45,%46"
 #define NAMES_48 NAMES_40 ",%47,%48,%49,%50,%51,%52,%53,%54"
 #define NAMES_56 NAMES_48 ",%55,%56,%57,%58,%59,%60,%61,%62"
 #define NAMES_64 NAMES_56 ",%63,%64,%65,%66,%67,%68,%69,%70"
@@ -239,8 +254,10 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
 #define SUMS_8(c, i) SUMS_4(c, i), SUMS_4(c, i + 4)
 #define SUMS_12(c, i) SUMS_8(c, i), SUMS_4(c, i + 8)
 #define SUMS_16(c, i) SUMS_8(c, i), SUMS_8(c, i + 8)
+#define SUMS_20(c, i) SUMS_16(c, i), SUMS_4(c, i + 16)
 #define SUMS_24(c, i) SUMS_16(c, i), SUMS_8(c, i + 16)
 #define SUMS_32(c, i) SUMS_16(c, i), SUMS_16(c, i + 16)
+#define SUMS_36(c, i) SUMS_32(c, i), SUMS_4(c, i + 32)
 #define SUMS_40(c, i) SUMS_32(c, i), SUMS_8(c, i + 32)
 #define SUMS_48(c, i) SUMS_32(c, i), SUMS_16(c, i + 32)
 #define SUMS_56(c, i) SUMS_48(c, i), SUMS_8(c, i + 48)
@@ -263,6 +280,7 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
   WGMMA(40, 80, 47, 48, __VA_ARGS__) WGMMA(48, 96, 55, 56, __VA_ARGS__)                          \
   WGMMA(64, 128, 71, 72, __VA_ARGS__) WGMMA(80, 160, 87, 88, __VA_ARGS__)                        \
   WGMMA(96, 192, 103, 104, __VA_ARGS__) WGMMA(104, 208, 111, 112, __VA_ARGS__)                   \
+  WGMMA(20, 40, 27, 28, __VA_ARGS__) WGMMA(36, 72, 43, 44, __VA_ARGS__)                          \
   WGMMA(56, 112, 63, 64, __VA_ARGS__) WGMMA(128, 256, 135, 136, __VA_ARGS__)
 // clang-format on
 
@@ -270,7 +288,7 @@ template <int COUNT>
 constexpr bool is_wgmma_count =
     COUNT == 4 || COUNT == 8 || COUNT == 12 || COUNT == 16 || COUNT == 24 || COUNT == 32 ||
     COUNT == 40 || COUNT == 48 || COUNT == 56 || COUNT == 64 || COUNT == 80 || COUNT == 96 ||
-    COUNT == 104 || COUNT == 128;
+    COUNT == 104 || COUNT == 128 || COUNT == 20 || COUNT == 36;
 
 // sums[64 x 2 COUNT] = a[64 x k] * b[2 COUNT x k] transposed, plus the old sums if `adds`. Float
 // counts as TF32, cut short. In warp w of the group, sums[4 j + 2 h + e] is the element in row

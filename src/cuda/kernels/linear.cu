@@ -39,8 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
   if (!CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES)
     if (s < steps) fetch<TILE_N>(a, weights + s * STAGE_BYTES, WEIGHT, edge, N, s);
-  Total bias[LANES] = {};
-  if (edge + own_column < N) read_bias(a, (edge + own_column) / LANES, bias);
+  const Index column = edge + own_column;
+  const Columns columns = Columns::read(a, column / LANES, column < N);
   if (CONSTANT_WEIGHTS) await_inputs();
   EACH (s, STAGES) {
     if (s < steps) fetch<TILE_M>(a, inputs + s * STAGE_BYTES, INPUT, top, M, s);
@@ -79,16 +79,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
               Lanes<Total, 2>{sums[i][j][2 * half], sums[i][j][2 * half + 1]});
       }
   __syncthreads();
-  const Index column = edge + own_column;
   if (column >= N) return;
   constexpr int ROWS_AT_ONCE = THREADS / GROUPS;
-  const int own_row = threadIdx.x / GROUPS;
-  finish_rows<(TILE_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>(
-      a, min(M, top + TILE_M), column, bias,
-      [&](int i) { return top + own_row + i * ROWS_AT_ONCE; },
-      [&](int i, Total(&result)[LANES]) {
-        EACH (part, WARPS_K)
-          add_lanes(result, shared + (part * TILE_M + own_row + i * ROWS_AT_ONCE) * SUM_STRIDE +
-                                own_column);
-      });
+  Rows<(TILE_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE> rows = {
+      top, column / LANES, threadIdx.x / GROUPS, ROWS_AT_ONCE, u32(min(M - top, Index(TILE_M)))};
+  rows.begin(a);
+  const auto add_up = [&](u32 row, Total(&result)[LANES]) {
+    EACH (part, WARPS_K)
+      add_lanes(result, shared + (part * TILE_M + row) * SUM_STRIDE + own_column);
+  };
+  finish_rows(a, rows, columns, nullptr, add_up, nullptr);
 }

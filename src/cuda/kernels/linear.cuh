@@ -1,9 +1,8 @@
 // What the kernels of linear layers share: INPUT [M, K] of type T times WEIGHT [N, K] of type W
 // transposed, plus a bias, through the epilogue `write`.
 #pragma once
-#include "mma.cuh"
-
-using Total = Accumulator<T>;
+constexpr int RESULTS = LANES;
+#include "epilogue.cuh"
 
 // An infinite or huge operand can falsely make an exact sum NaN, which is then computed plainly.
 __noinline__ float mended(float sum, const T *input, const W *weight, Index depth) {
@@ -18,41 +17,34 @@ __forceinline__ void add_lanes(Total (&sums)[LANES], const Total *place) {
   EACH (i, LANES) sums[i] += part.lanes[i];
 }
 
-// Finishes LANES elements from `column` on in each of COUNT rising rows `row_of(i)`, as far as they
-// are below `end`. `add_up(i, sums)` adds a row's products to sums that hold nothing.
-// A few rows are computed before any is stored, so that the epilogue's loads overlap. For that
-// they take no branch: a row past the end repeats the work of the first.
-template <int COUNT, class RowOf, class AddUp>
-__forceinline__ void finish_rows(const Args &a, Index end, Index column, const Total (&bias)[LANES],
-                                 RowOf row_of, AddUp add_up) {
-  constexpr int BATCH = COUNT <= 4 ? COUNT : COUNT % 4 && COUNT % 3 == 0 ? 3 : 4;
-#pragma unroll 1
-  for (int first = 0; first < COUNT && row_of(first) < end; first += BATCH) {
-    Total sums[BATCH][LANES];
-    Index rows[BATCH];
-    bool is_inside[BATCH];
+// With the rest of a normed input.
+__forceinline__ void add_bias(Total (&sums)[LANES], const Columns &columns, const Statistic *row) {
+#if NORMED_INPUT
+  EACH (e, LANES)
+    sums[e] = add_normed(columns.bias.lanes[e], sums[e], columns.spread.lanes[e], *row);
+#else
+  EACH (e, LANES) sums[e] += columns.bias.lanes[e];
+#endif
+}
+
+// As Rows::finish, where `add_up(row, sums)` adds a row's products to sums that hold nothing.
+template <int COUNT, int BATCH, class AddUp, class Place>
+__forceinline__ void finish_rows(const Args &a, Rows<COUNT, BATCH> &own, const Columns &columns,
+                                 const Statistic *statistics, AddUp add_up, Place place) {
+  const auto add_batch = [&](const u32(&rows)[BATCH], Total(&sums)[BATCH][LANES]) {
+    bool has_nan = false;
     EACH (i, BATCH) {
-      is_inside[i] = first + i < COUNT && row_of(first + i) < end;
-      const int taken = is_inside[i] ? first + i : first;
-      rows[i] = row_of(taken);
-      EACH (e, LANES) sums[i][e] = Total(-0.f);  // the sum with which costs nothing
-      add_up(taken, sums[i]);
+      EACH (e, LANES) sums[i][e] = Total(-0.f);
+      add_up(rows[i], sums[i]);
+      EACH (e, LANES) has_nan |= sums[i][e] != sums[i][e];
     }
-    if constexpr (EXACT) {
-      bool has_nan = false;
+    if (EXACT && has_nan) {
       EACH (i, BATCH)
-        EACH (e, LANES) has_nan |= sums[i][e] != sums[i][e];
-      if (has_nan)
-        EACH (i, BATCH)
-          EACH (e, LANES)
-            sums[i][e] = mended(sums[i][e], INPUT + rows[i] * K, WEIGHT + (column + e) * K, K);
+        EACH (e, LANES)
+          sums[i][e] = mended(sums[i][e], INPUT + (own.top + rows[i]) * K,
+                              WEIGHT + (own.group * LANES + e) * K, K);
     }
-    decltype(write_value(a, 0, 0, sums[0])) results[BATCH];
-    EACH (i, BATCH) {
-      EACH (e, LANES) sums[i][e] += bias[e];
-      results[i] = write_value(a, rows[i], column / LANES, sums[i]);
-    }
-    EACH (i, BATCH)
-      if (is_inside[i]) write_store(a, rows[i], column / LANES, results[i]);
-  }
+    EACH (i, BATCH) add_bias(sums[i], columns, statistics + rows[i]);
+  };
+  own.finish(a, columns, statistics, add_batch, place);
 }

@@ -13,27 +13,11 @@ constexpr int ROW_THREADS = TILE_N / LANES, ROWS_AT_ONCE = THREADS / ROW_THREADS
 // each block. Those from the others land behind the stages.
 constexpr int SUM_STRIDE = SWAPPED ? TILE_N + 4 : TILE_N | 8;  // spreads rows over the banks
 constexpr int PARCEL = DEPTH_GROUPS * OWN_ROWS * SUM_STRIDE, PARCEL_BYTES = PARCEL * sizeof(Total);
-constexpr int BIASES_AT = HEAD_BYTES / 2, PARCELS_LANDED_AT = BIASES_AT - 8;
+constexpr int PARCELS_LANDED_AT = INPUTS_READY_AT - 8;
+static_assert(COLUMNS_AT + ROW_THREADS * sizeof(Columns) <= (FOLDS ? STATISTICS_AT : HEAD_BYTES));
 constexpr int INBOX_AT = HEAD_BYTES + STAGES * STAGE_BYTES;
 static_assert(BLOCKS == 1 || BLOCKS * PARCEL_BYTES <= STAGES * STAGE_BYTES);
 constexpr int STAGES_READ = 1, FIRST_TURN = 2;  // names of barriers
-
-__forceinline__ void feed(const Parameters &p, const Share &share, u32 base) {
-  const u32 early = min(share.steps, STAGES);
-#pragma unroll 1
-  for (u32 step = 0; step < early; step++) fetch(p, share, {base, step}, step, true);
-  await_inputs();
-#pragma unroll 1
-  for (u32 step = 0; step < early; step++) fetch(p, share, {base, step}, step, false);
-  Ring ring = {base};
-#pragma unroll 1
-  for (int step = STAGES; step < share.steps; step++, ring.advance(1)) {
-    barrier_wait(ring.empty(), ring.lap);
-    fetch(p, share, ring, step, false);
-    fetch(p, share, ring, step, true);
-  }
-  prefetch_next_weights(p.a);
-}
 
 // Stores, behind each right operand, what TF32 leaves of it.
 __forceinline__ void split_right(char *shared, int steps, int helper) {
@@ -60,14 +44,15 @@ __forceinline__ void split_right(char *shared, int steps, int helper) {
 __forceinline__ void help(const Args &a, const Share &share, char *shared) {
   constexpr int OWN = (ROW_THREADS + HELPERS - 1) / HELPERS;
   const int helper = threadIdx.x - (THREADS - HELPERS);
-  Lanes<Total, LANES> bias[OWN] = {};
-  EACH (i, OWN)
-    if (share.edge + (helper + i * HELPERS) * LANES < N)
-      read_bias(a, share.edge / LANES + helper + i * HELPERS, bias[i].lanes);
+  Columns columns[OWN];
+  EACH (i, OWN) {
+    const Index group = share.edge / LANES + helper + i * HELPERS;
+    columns[i] = Columns::read(a, group, group < N / LANES);
+  }
   if (EXACT) split_right(shared, share.steps, helper);
   EACH (i, OWN)
     if (helper + i * HELPERS < ROW_THREADS)
-      store((Total *)(shared + BIASES_AT), helper + i * HELPERS, bias[i]);
+      ((Columns *)(shared + COLUMNS_AT))[helper + i * HELPERS] = columns[i];
 }
 
 // Tensor cores round their sums towards zero. So each stage starts from nothing, takes its small
@@ -109,11 +94,13 @@ __forceinline__ void multiply_exactly(float (&sums)[COUNT], Ring ring, int steps
 __forceinline__ void compute(const Share &share, char *shared, u32 group) {
   const u32 part = group / ROW_GROUPS, first_row = group % ROW_GROUPS * 64, lane = threadIdx.x % 32;
   Ring ring = {shared_address(shared), part};
-  Sums sums = {};
+  Multiplier multiplier;
+  Sums &sums = multiplier.sums;
 #if EXACT
   multiply_exactly(sums, ring, share.steps, group);
 #else
-  multiply(sums, ring, (share.steps + DEPTH_GROUPS - 1 - part) / DEPTH_GROUPS, first_row);
+  multiplier.take(ring, (share.steps + DEPTH_GROUPS - 1 - part) / DEPTH_GROUPS, first_row);
+  multiplier.end();
 #endif
   const auto row_at = [&](u32 row) {
     const u32 block = BLOCKS > 1 ? row / OWN_ROWS : 0;
@@ -145,26 +132,50 @@ __forceinline__ void exchange_parcels(u32 base, u32 warp) {
   barrier_wait(base + PARCELS_LANDED_AT, 0);
 }
 
-__forceinline__ void write_rows(const Args &a, const Share &share, const char *shared) {
-  const u32 own_column = threadIdx.x % ROW_THREADS * LANES, own_row = threadIdx.x / ROW_THREADS;
-  const u32 rank = BLOCKS > 1 ? blockIdx.y : 0;
-  const Index top = share.top + rank * OWN_ROWS + own_row, column = share.edge + own_column;
-  if (column >= N || own_row >= ROWS_AT_ONCE) return;
-  const auto bias = load<LANES>((const Total *)(shared + BIASES_AT) + own_column, 0);
-  finish_rows<(OWN_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>(
-      a, min(M, share.top + min(u32(TILE_M), (rank + 1) * OWN_ROWS)), column, bias.lanes,
-      [&](int i) { return top + i * ROWS_AT_ONCE; },
-      [&](int i, Total(&sums)[LANES]) {
-        EACH (block, BLOCKS) {
-          const u32 at = block == rank  ? HEAD_BYTES
-                         : block < rank ? INBOX_AT
-                                        : INBOX_AT - PARCEL_BYTES;
-          const Total *parcel = (const Total *)(shared + at) + block * PARCEL + own_column;
-          EACH (part, DEPTH_GROUPS)
-            add_lanes(sums, parcel + (part * OWN_ROWS + own_row + i * ROWS_AT_ONCE) * SUM_STRIDE);
-        }
-      });
+using OwnRows = Rows<(OWN_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE>;
+// Whether the epilogue's first loads can wait in registers during the products.
+constexpr bool LOADS_EARLY = sizeof(OwnRows::kept) <= (RESIDENT == 1      ? 96
+                                                       : RIGHT_ROWS <= 96 ? 64
+                                                                          : 0);
+
+__forceinline__ u32 first_own_row() { return BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0; }
+__forceinline__ u32 end_own_row(const Args &a, const Share &share) {
+  return min(M - share.top, Index(min(u32(TILE_M), first_own_row() + OWN_ROWS)));
 }
+
+__forceinline__ OwnRows own_rows(const Args &a, const Share &share) {
+  const Index group = share.edge / LANES + threadIdx.x % ROW_THREADS;
+  const u32 row = threadIdx.x / ROW_THREADS;
+  return {share.top, group, first_own_row() + row, ROWS_AT_ONCE,
+          group < N / LANES && row < ROWS_AT_ONCE ? end_own_row(a, share) : 0};
+}
+
+__forceinline__ void write_rows(const Args &a, const Share &share, OwnRows &rows, char *shared) {
+  const u32 group = threadIdx.x % ROW_THREADS, rank = BLOCKS > 1 ? blockIdx.y : 0;
+  const auto place = [&](u32 block, u32 row, u32 group) {
+    const u32 at = block == rank ? HEAD_BYTES : block < rank ? INBOX_AT : INBOX_AT - PARCEL_BYTES;
+    return (Total *)(shared + at) + block * PARCEL + (row - first_own_row()) * SUM_STRIDE +
+           group * LANES;
+  };
+  const Columns columns = ((const Columns *)(shared + COLUMNS_AT))[group];
+  finish_rows(
+      a, rows, columns, (const Statistic *)(shared + STATISTICS_AT),
+      [&](u32 row, Total(&sums)[LANES]) {
+        EACH (block, BLOCKS)
+          EACH (part, DEPTH_GROUPS) add_lanes(sums, place(block, part * OWN_ROWS + row, group));
+      },
+      [&](u32 row) { return (float2 *)place(rank, row, group); });
+#if MEASURES
+  __syncthreads();
+  gather_moments<OWN_ROWS, TILE_N>(
+      a, share.top, share.edge, first_own_row(), end_own_row(a, share), threadIdx.x, THREADS,
+      [&](u32 row, u32 group) { return (float2 *)place(rank, row, group); });
+#endif
+}
+
+// Few rows mean that the layer before had narrow tiles too.
+constexpr int SHARERS = 128 * GROUPS / TILE_M;
+using OwnMoments = Moments<128 * GROUPS, SHARERS, likely_units(TILE_M < 128 ? 48 : 96, SHARERS, 3)>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     linear_hopper(const __grid_constant__ Parameters p) {
@@ -182,14 +193,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncthreads();
   if (BLOCKS > 1) cluster_arrive();
   if (!CONSTANT_WEIGHTS) await_inputs();
-  if (warp == 4 * GROUPS && is_elected()) feed(p, share, base);
+  if (warp == 4 * GROUPS && is_elected()) feed(p, 0, {base});
   __syncwarp();
   if (warp > 4 * GROUPS) help(a, share, shared);
   if (BLOCKS > 1) cluster_wait();
-  await_inputs();
-  if (warp < 4 * GROUPS) compute(share, shared, warp / 4);
+  OwnRows rows = own_rows(a, share);
+  announce_inputs(base);
+  if (LOADS_EARLY) rows.begin(a);
+  if (warp < 4 * GROUPS) {
+    OwnMoments moments;
+    moments.begin(a, share.top, threadIdx.x);
+    compute(share, shared, warp / 4);
+    moments.finish(a, (Statistic *)(shared + STATISTICS_AT));
+  }
+  if (!LOADS_EARLY) rows.begin(a);
   __syncthreads();
   if (BLOCKS > 1) exchange_parcels(base, warp), cluster_arrive();
-  write_rows(a, share, shared);
+  write_rows(a, share, rows, shared);
   if (BLOCKS > 1) cluster_wait();  // until the others have this block's parcels
 }

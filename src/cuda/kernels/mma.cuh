@@ -114,6 +114,15 @@ __forceinline__ u32 pack_pair(float low, float high) {
   return pair;
 }
 
+// Keeps the compiler from moving uses of `sums` across this point, as after `wgmma_wait`.
+template <class S, int COUNT>
+__forceinline__ void pin(S (&sums)[COUNT]) {
+  EACH (i, COUNT) {
+    if constexpr (same_type<S, float>) asm volatile("" : "+f"(sums[i])::"memory");
+    if constexpr (!same_type<S, float>) asm volatile("" : "+r"(sums[i])::"memory");
+  }
+}
+
 __forceinline__ u32 shared_address(const void *pointer) {
   return u32(__cvta_generic_to_shared(pointer));
 }

@@ -3,6 +3,7 @@
 // the epilogue of the tile before. A block works through many tiles, unless the BLOCKS blocks of a
 // cluster split the depth of one. With two SHARERS, neighbours each fetch half of their common
 // input.
+#include "epilogue.cuh"
 #include "packed_ring.cuh"
 #include "strips.cuh"
 
@@ -195,7 +196,11 @@ __forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Stag
     add_staged(sums[part], row, column + part * COLUMNS);
   }
   // Half precision needs no more than this.
-  [[maybe_unused]] const auto op_sigmoid = [](float x) { return __fdividef(1, 1 + __expf(-x)); };
+  [[maybe_unused]] const auto op_sigmoid = [](float x) {
+    x *= -1.442695f;
+    asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 1.0;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  };
   EACH (e, RESULTS) {
 #if defined(LIMIT)
     const float gate = op_min(sums[0][2 * e], LIMIT);
@@ -210,36 +215,27 @@ __forceinline__ void add_up(const Args &a, float (&results)[RESULTS], const Stag
   }
 }
 
-// By `threads` threads, of which this is number `thread`. A batch of rows is computed before any is
-// stored, so that the epilogue's loads overlap; in it a row past the end repeats the last.
+// By `threads` threads, of which this is number `thread`.
 __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *staged, u32 thread,
                                 u32 threads) {
   constexpr int ROW_THREADS = COLUMNS / LANES, OWN_ROWS = (TILE_M + BLOCKS - 1) / BLOCKS;
   constexpr int TURNS = (OWN_ROWS - 1) / ((MULTIPLIERS + WRITERS) / ROW_THREADS) + 1;
   constexpr int BATCH = TURNS <= 6 ? TURNS : TURNS <= 12 ? (TURNS + 1) / 2 : 6;
-  const u32 own_column = thread % ROW_THREADS * LANES, stride = threads / ROW_THREADS;
-  const u32 skipped = BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0, column = tile.edge + own_column;
+  const u32 group = thread % ROW_THREADS, skipped = BLOCKS > 1 ? blockIdx.y * OWN_ROWS : 0;
   const u32 end = min(min(tile.end - tile.top, TILE_M), skipped + OWN_ROWS);
-  float bias[LANES];
-  EACH (e, LANES) bias[e] = -0.f;  // the sum with which costs nothing
-  if (column < N) read_bias(a, (tile.first_weight + own_column) / LANES, bias);
+  const bool exists = tile.edge + group * LANES < N;
+  const Columns columns = Columns::read(a, tile.first_weight / LANES + group, exists);
+  Rows<OWN_ROWS, BATCH> rows = {tile.top, tile.edge / LANES + group, skipped + thread / ROW_THREADS,
+                                threads / ROW_THREADS, exists ? end : 0};
+  rows.begin(a);
   __syncwarp();
   if (BLOCKS > 1) cluster_sync();
   if (BLOCKS == 1) sync_threads(SUMS_READY, MULTIPLIERS + WRITERS);
-  if (column >= N) return;
-#pragma unroll 1
-  for (u32 first = skipped + thread / ROW_THREADS; first < end; first += BATCH * stride) {
-    float sums[RESULTS];
-    decltype(write_value(a, 0, 0, sums)) results[BATCH];
-    EACH (i, BATCH) {
-      const u32 row = min(first + i * stride, end - 1);
-      add_up(a, sums, staged + row * SUM_STRIDE, own_column, bias);
-      results[i] = write_value(a, tile.top + row, column / LANES, sums);
-    }
+  const auto add_batch = [&](const u32(&batch)[BATCH], float(&sums)[BATCH][RESULTS]) {
     EACH (i, BATCH)
-      if (first + i * stride < end)
-        write_store(a, tile.top + first + i * stride, column / LANES, results[i]);
-  }
+      add_up(a, sums[i], staged + batch[i] * SUM_STRIDE, group * LANES, columns.bias.lanes);
+  };
+  rows.finish(a, columns, nullptr, add_batch, nullptr);
 }
 
 // All but the feeding warp. The multipliers help to write the last tile.

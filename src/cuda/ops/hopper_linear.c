@@ -6,34 +6,37 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "cuda/decoding.h"
+#include "cuda/folding.h"
+#include "cuda/hopper.h"
 #include "cuda/launch.h"
 #include "cuda/linear_tiling.h"
 #include "cuda/product.h"
 
 // The step's first operands. The weights that it fetches to L2 are those of the next layer.
 enum { WORD_ROWS, WORD_INPUT, WORD_WEIGHT, WORD_NEXT_WEIGHT, WORD_NEXT_BYTES };
-enum { MOST_PREFETCHED = 12 << 20, MOST_STEPS_AHEAD = 8, BOX_BYTES = 128 };
+enum { MOST_PREFETCHED = 12 << 20, MOST_STEPS_AHEAD = 8, BOX_BYTES = 128, STREAM_LANES = 8 };
 
 typedef struct {
   Layer layer;
   CUtensorMapDataType type;
+  int64_t input_pitch;  // in elements
   TilingRanges ranges;  // one for each variant
 } Plan;
 
-static bool accepts(const Target *target, Graph *g, Node *node) {
+bool is_hopper_linear(const Target *target, Graph *g, Node *node) {
   return target->gpu->architecture == 90 && shape_is_static(&node->in[1]->shape) &&
          linear_is_aligned(target, g, node) &&
          guard_less(g, product_of(g, node).rows, sym_int(g, INT32_MAX - 256));
 }
 
-static Status encode_map(CUtensorMap *out_map, const Plan *plan, uint64_t address, uint64_t rows,
-                         int box_rows) {
-  const Layer *layer = &plan->layer;
-  const cuuint64_t sizes[] = {layer->depth, rows}, stride = layer->depth * layer->element_bytes;
-  const cuuint32_t box[] = {BOX_BYTES / layer->element_bytes, box_rows}, steps[] = {1, 1};
-  return CU(cuTensorMapEncodeTiled, out_map, plan->type, 2, device_pointer(address), sizes, &stride,
-            box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+static Status encode_map(CUtensorMap *out_map, const Plan *plan, uint64_t address, int64_t rows,
+                         int64_t pitch, int box_rows, bool is_reordered) {
+  int bytes = plan->layer.element_bytes;
+  return encode_boxes(
+      out_map, address,
+      (Boxes){plan->type, bytes, rows, plan->layer.depth * bytes, pitch * bytes, box_rows,
+              BOX_BYTES, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, is_reordered});
 }
 
 static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
@@ -46,9 +49,10 @@ static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
     CUtensorMap input, weight;
     uint64_t args[1 + MAX_OPERANDS];
   } parameters;
-  TRY(encode_map(&parameters.input, plan, words[WORD_INPUT], rows, tiling->rows));
+  TRY(encode_map(&parameters.input, plan, words[WORD_INPUT], rows, plan->input_pitch, tiling->rows,
+                 false));
   TRY(encode_map(&parameters.weight, plan, words[WORD_WEIGHT], plan->layer.columns,
-                 tiling->columns));
+                 plan->layer.depth, tiling->columns, tiling->is_streamed));
   memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
   int64_t tiles = ceil_div(rows, tiling->rows) * ceil_div(plan->layer.columns, tiling->columns);
   if (tiling->is_streamed) tiles = min64(tiles, launch->target->gpu->multiprocessors);
@@ -77,8 +81,9 @@ static void add_variant(Kernel *k, const Tiling *t, Sym *condition) {
   const char *defines = arena_format(
       k->g->arena,
       "constexpr int TILE_M = %d, TILE_N = %d, SWAPPED = %d, GROUPS = %d, BLOCKS = %d, "
-      "STAGES = %d, RESIDENT = %d;\n",
-      t->rows, t->columns, t->is_swapped, t->groups, t->blocks, t->stages, t->resident);
+      "STAGES = %d, RESIDENT = %d, HEAD_BYTES = %d, STREAMS = %d;\n",
+      t->rows, t->columns, t->is_swapped, t->groups, t->blocks, t->stages, t->resident,
+      t->head_bytes, t->is_streamed);
   kernel_variant(
       k, (Variant){condition, t->is_streamed ? "linear_stream" : "linear_hopper", defines,
                    .threads = t->threads, .shared_bytes = most_shared_bytes(t, k->target->gpu),
@@ -92,24 +97,35 @@ static CUtensorMapDataType map_type(const Layer *layer) {
   return layer->is_exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
 }
 
+// The source for the kernels whose threads take up to `lanes` columns.
+static Text define_layer(Kernel *k, int lanes) {
+  k->source = (Text){.arena = k->g->arena};
+  kernel_define(k, "NEXT_WEIGHT", "((const char *)a.words[%d])", WORD_NEXT_WEIGHT);
+  kernel_define(k, "NEXT_BYTES", "((u32)a.words[%d])", WORD_NEXT_BYTES);
+  define_linear(k, lanes);
+  return k->source;
+}
+
 static void build_linear(Kernel *k) {
   Graph *g = k->g;
   Node *node = k->node;
   Product p = product_of(g, node);
   Plan *plan = NEW(g->arena, Plan, 1);
   plan->layer = (Layer){p.columns->value, p.depth->value, dtype_size(node->in[0]->dtype),
-                        product_is_exact(k->target, node)};
+                        product_is_exact(k->target, node), folds_norm(k)};
+  // Another kernel takes fewer rows of half precision, as far as it can.
+  if (dtype_is_half(node->dtype) && guard_less(g, sym_int(g, MOST_THIN_ROWS), p.rows))
+    plan->layer.least_rows = MOST_THIN_ROWS + 1;
+  plan->input_pitch = ir_dim(g, stored_rows(node->in[0]), -1)->value;
   plan->type = map_type(&plan->layer);
   Step *step = kernel_library_step(k, NULL, launch_linear, plan);
   add_operand(k->s, step, number_operand(p.rows));
-  add_operand(k->s, step, address_of(k->s, node->in[0]));
+  add_operand(k->s, step, address_of(k->s, stored_rows(node->in[0])));
   add_operand(k->s, step, address_of(k->s, node->in[1]));
   // Without a value at first, so that no other argument comes to share these places.
   add_operand(k->s, step, (Operand){0});
   add_operand(k->s, step, (Operand){0});
-  kernel_define(k, "NEXT_WEIGHT", "((const char *)a.words[%d])", WORD_NEXT_WEIGHT);
-  kernel_define(k, "NEXT_BYTES", "((u32)a.words[%d])", WORD_NEXT_BYTES);
-  define_linear(k);
+  Text narrow = define_layer(k, 4), wide = define_layer(k, STREAM_LANES);
   step->operands.items[WORD_NEXT_WEIGHT] = step->operands.items[WORD_NEXT_BYTES] =
       number_operand(sym_int(g, 0));
   announce_weights(k);
@@ -117,6 +133,7 @@ static void build_linear(Kernel *k) {
   TilingRanges ranges = choose_tilings(g->arena, k->target->gpu, &plan->layer);
   FOR_EACH (range, ranges) {
     bool is_last = range == &ranges.items[ranges.count - 1];
+    k->source = range->tiling.is_streamed ? wide : narrow;
     add_variant(k, &range->tiling,
                 is_last ? NULL : sym_less(g, p.rows, sym_int(g, range->most_rows + 1)));
     if (step->variants.count > plan->ranges.count) VEC_PUSH(g->arena, plan->ranges, *range);
@@ -124,7 +141,8 @@ static void build_linear(Kernel *k) {
 }
 
 const KernelOp hopper_linear_kernels[] = {
-    {OP_LINEAR, accepts, build_linear, .in_memory = 3, .read_often = 4, .has_epilogue = true},
-    {OP_INTEGER_LINEAR, accepts, build_linear, .in_memory = 3, .has_epilogue = true},
+    {OP_LINEAR, is_hopper_linear, build_linear, .in_memory = 3, .read_often = 4,
+     .has_epilogue = true},
+    {OP_INTEGER_LINEAR, is_hopper_linear, build_linear, .in_memory = 3, .has_epilogue = true},
     {0},
 };

@@ -5,7 +5,8 @@
 #include <string.h>
 
 #include "cuda/decoding.h"
-#include "cuda/kernel.h"
+#include "cuda/folding.h"
+#include "cuda/hopper.h"
 #include "cuda/launch.h"
 #include "cuda/packed_tiling.h"
 #include "ir/experts.h"
@@ -66,18 +67,10 @@ static bool accepts(const Target *target, Graph *g, Node *node) {
          guard_less(g, ir_size(g, node), sym_int(g, (int64_t)MOST_SIZE << 10));
 }
 
-// A matrix of bytes, in boxes that are swizzled over their whole width.
-static Status encode_map(CUtensorMap *out_map, uint64_t address, uint64_t row_bytes, uint64_t rows,
-                         int box_bytes, int box_rows) {
-  const cuuint64_t sizes[] = {row_bytes, rows};
-  const cuuint32_t box[] = {box_bytes, box_rows}, steps[] = {1, 1};
-  CUtensorMapSwizzle swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                               : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                               : box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                                 : CU_TENSOR_MAP_SWIZZLE_NONE;
-  return CU(cuTensorMapEncodeTiled, out_map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2,
-            device_pointer(address), sizes, sizes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+static Boxes of_bytes(int64_t rows, int64_t row_bytes, int box_rows, int box_bytes) {
+  return (Boxes){
+      CU_TENSOR_MAP_DATA_TYPE_UINT8,     1, rows, row_bytes, row_bytes, box_rows, box_bytes,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B};
 }
 
 static Status launch_product(Launch *launch, const Step *step, uint64_t *words) {
@@ -92,12 +85,14 @@ static Status launch_product(Launch *launch, const Step *step, uint64_t *words) 
     CUtensorMap input, weights[2];
     uint64_t args[1 + MAX_OPERANDS];
   } parameters;
-  TRY(encode_map(&parameters.input, words[WORD_INPUT], l->depth * 2, words[WORD_INPUT_ROWS], 128,
-                 t->rows / t->sharers));
+  TRY(encode_boxes(
+      &parameters.input, words[WORD_INPUT],
+      of_bytes((int64_t)words[WORD_INPUT_ROWS], l->depth * 2, t->rows / t->sharers, 128)));
+  int64_t row_bytes = l->depth * l->bits / 8;
   for (int i = 0; i < l->parts; i++)
-    TRY(encode_map(&parameters.weights[i], words[WORD_WEIGHTS + i], l->depth * l->bits / 8,
-                   l->columns * max64(l->experts, 1), t->stage_depth * l->bits / 8,
-                   PACKED_TILE_WEIGHTS / l->parts));
+    TRY(encode_boxes(&parameters.weights[i], words[WORD_WEIGHTS + i],
+                     of_bytes(l->columns * max64(l->experts, 1), row_bytes,
+                              PACKED_TILE_WEIGHTS / l->parts, t->stage_depth * l->bits / 8)));
   memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
   return launch_kernel(launch, &step->variants.items[t - plan->tilings.items],
                        (unsigned[]){(unsigned)packed_clusters(t, gpu, l, rows), t->blocks, 1},
@@ -179,7 +174,7 @@ static void define_layer(Kernel *k, const Factors *f, const PackedLayer *l, Sym 
     kernel_float(k, "LIMIT", k->node->attrs.expert_linear.limit);
   }
   kernel_define(k, "RESULTS", "%d", results);
-  kernel_writer(k, "write", SHAPE(f->rows, ir_dim(g, k->node, -1)), results);
+  define_epilogue(k, SHAPE(f->rows, ir_dim(g, k->node, -1)), results);
 }
 
 static void build_product(Kernel *k) {

@@ -46,7 +46,7 @@ static void add_variant(Kernel *k, const Tile *tile, Sym *m, Sym *n, bool is_las
 
 static void build_linear(Kernel *k) {
   Product p = product_of(k->g, k->node);
-  define_linear(k);
+  define_linear(k, 4);
   for (int i = 0; i < COUNT_OF(half_tiles); i++)
     add_variant(k, k->node->dtype == F32 ? &float_tiles[i] : &half_tiles[i], p.rows, p.columns,
                 i == COUNT_OF(half_tiles) - 1);

@@ -1,0 +1,22 @@
+// What the host's side of Hopper's product kernels shares.
+#pragma once
+
+#include "cuda/driver.h"
+
+// A matrix as the copy engine reads it, in boxes that are swizzled over their whole width.
+typedef struct Boxes {
+  CUtensorMapDataType type;
+  int element_bytes;
+  int64_t rows, row_bytes, pitch;  // the last in bytes, from one row to the next
+  int box_rows, box_bytes;
+  CUtensorMapL2promotion promotion;
+  // For `copy_reordered_box`: of each 32 rows, row 8 q + 2 j + e arrives in place 8 j + 2 q + e.
+  bool is_reordered;
+} Boxes;
+
+MUST_USE Status encode_boxes(CUtensorMap *out_map, uint64_t address, Boxes boxes);
+
+// The shared memory of each of `blocks` blocks that share a multiprocessor.
+int shared_room(const Gpu *gpu, int blocks);
+// Clusters of more than two blocks leave some multiprocessors of each group unused.
+int usable_multiprocessors(const Gpu *gpu, int cluster_blocks);
