@@ -49,8 +49,12 @@ typedef struct Convolution {
 // [batch, spatial.., out].
 Node *ir_conv(Graph *g, Node *x, Node *weight, const Convolution *conv);
 
+// Of float32 or float64 matrices [batch, n, n]: their inverses, or determinants as [batch, 1, 1].
+Node *ir_eliminate(Graph *g, Node *a, bool inverts);
+
 // uint64 random bits, new in each run. With `seed`, sessions repeat each other's sequence of runs.
-Node *ir_random(Graph *g, Shape shape, const int64_t *seed);
+// With `in_pairs`, elements 2 i and 2 i + 1 are equal.
+Node *ir_random(Graph *g, Shape shape, const int64_t *seed, bool in_pairs);
 
 // The `bits`-wide fields of uint8 `bytes`, low bits first along the last axis, as `count` elements
 // of U8, or of I8 with their sign.
@@ -64,5 +68,6 @@ Node *decompose_linear(Graph *g, Node *node);
 Node *decompose_integer_linear(Graph *g, Node *node);
 Node *decompose_attention(Graph *g, Node *node);
 Node *decompose_conv(Graph *g, Node *node);
+Node *decompose_eliminate(Graph *g, Node *node);
 Node *decompose_random(Graph *g, Node *node);
 Node *decompose_unpack(Graph *g, Node *node);

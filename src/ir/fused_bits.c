@@ -18,11 +18,14 @@ static Node *split_mix(Graph *g, Node *state, Node *position) {
 
 // Each element is a function of its position, so every back end draws the same values. Only the
 // generator's state is an effect, and so has to reach memory.
-Node *ir_random(Graph *g, Shape shape, const int64_t *seed) {
+Node *ir_random(Graph *g, Shape shape, const int64_t *seed, bool in_pairs) {
   Node *token = ir_token(g);
   Node *state = ir_node(g, &(Node){OP_RANDOM, U64, SHAPE(sym_int(g, 1)), 1, &token,
                                    .attrs.random = {!!seed, seed ? *seed : 0, g->site_count++}});
-  Node *positions = ir_iota(g, U64, shape_product(g, &shape, 0, shape.rank));
+  Sym *size = shape_product(g, &shape, 0, shape.rank), *repeats = sym_int(g, 1 + in_pairs);
+  Sym *draws = sym_ceil_div(g, size, repeats);
+  Node *positions = ir_broadcast(g, ir_iota_along(g, U64, draws, 0, 2), SHAPE(draws, repeats));
+  positions = ir_slice(g, ir_flatten(g, positions, 0, 2), 0, sym_int(g, 0), size, 1);
   return ir_reshape(g, split_mix(g, ir_effect(g, state), positions), shape);
 }
 

@@ -86,3 +86,10 @@ def test_dropout(random):
         np.testing.assert_allclose(y, x * mask / (1 - ratio * trains), rtol=1e-6)
     with pytest.raises(Exception, match=r"ratio is 1, outside"):
         ours.run(None, feed(1, True))
+
+
+def test_neighbouring_normals_are_independent():
+    feed = {"x": np.zeros((20001, 3), F32)}
+    y = session(model([node("RandomNormalLike", "x", "y", seed=3.0)], [feed])).run(None, feed)[0].ravel()
+    for power in (1, 2):
+        assert abs(np.corrcoef(y[:-1] ** power, y[1:] ** power)[0, 1]) < 0.02

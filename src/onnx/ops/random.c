@@ -17,8 +17,8 @@ static Seed attr_seed(Lowering *l, AttrType type) {
   return (Seed){true, type == ATTR_INT ? seed->ints[0] : scalar_of_double(seed->floats[0])};
 }
 
-static Node *draw(Graph *g, Shape shape, Seed seed) {
-  return ir_random(g, shape, seed.given ? &seed.value : NULL);
+static Node *draw(Graph *g, Shape shape, Seed seed, bool in_pairs) {
+  return ir_random(g, shape, seed.given ? &seed.value : NULL, in_pairs);
 }
 
 // In [0, 1), from as many of the highest bits as a float32 or float64 holds.
@@ -29,16 +29,19 @@ static Node *fraction(Graph *g, Node *bits, DType dtype) {
 }
 
 static Node *standard_uniform(Graph *g, DType dtype, Shape shape, Seed seed) {
-  return fraction(g, draw(g, shape, seed), dtype);
+  return fraction(g, draw(g, shape, seed, false), dtype);
 }
 
-// By the Box-Muller transform. One draw has the bits for both float32 fractions.
+// By the Box-Muller transform: neighbours share a radius, and lie a quarter turn apart.
+// One draw has the bits for both float32 fractions.
 static Node *standard_normal(Graph *g, DType dtype, Shape shape, Seed seed) {
-  Node *bits = draw(g, shape, seed);
-  Node *more_bits = dtype == F64 ? draw(g, shape, seed) : ir_with(g, OP_SHL, bits, 24);
+  Node *bits = draw(g, shape, seed, true);
+  Node *more_bits = dtype == F64 ? draw(g, shape, seed, true) : ir_with(g, OP_SHL, bits, 24);
   Node *logarithm = ir_unary(g, OP_LOG, ir_sub(g, ir_float(g, dtype, 1), fraction(g, bits, dtype)));
   Node *radius = ir_unary(g, OP_SQRT, ir_with(g, OP_MUL, logarithm, -2));
-  Node *angle = ir_with(g, OP_MUL, fraction(g, more_bits, dtype), 2 * M_PI);
+  Node *places = ir_reshape(g, ir_iota(g, I64, ir_size(g, bits)), shape);
+  Node *quarter = ir_with(g, OP_MUL, ir_cast(g, ir_with(g, OP_AND, places, 1), dtype), 0.25);
+  Node *angle = ir_with(g, OP_MUL, ir_add(g, fraction(g, more_bits, dtype), quarter), 2 * M_PI);
   return ir_mul(g, radius, ir_unary(g, OP_COS, angle));
 }
 
