@@ -139,6 +139,9 @@ typedef union Attrs {
     int64_t seeded, seed, site;
   } random;
   struct {
+    int64_t inverts;
+  } eliminate;
+  struct {
     int64_t bits;
   } unpack;
   struct {

@@ -158,11 +158,14 @@ def test_bad_einsum(equation, message):
 def test_determinant_and_inverse(random, dtype):
     def matrices(batch, n):
         """Far from singular, but with zeros where elimination without pivoting would divide."""
-        return random.permutation(normal(random, batch, n, n, scale=0.2) * np.tri(n) + np.eye(n), 1).astype(
-            dtype
-        )
+        return random.permutation(
+            normal(random, batch, n, n, scale=0.2 if n < 30 else 0.05) * np.tri(n) + np.eye(n), 1
+        ).astype(dtype)
 
-    feeds = [{"x": matrices(*sizes)} for sizes in ((3, 2), (2, 9), (1, 1), (0, 3), (2, 0), (1, 30))]
+    feeds = [
+        {"x": matrices(*sizes)}
+        for sizes in ((3, 2), (2, 9), (1, 1), (0, 3), (2, 0), (5, 8), (2, 64), (1, 65))
+    ]
     nodes = [node("Det", "x", "y"), node("Inverse", "x", "z", domain=MICROSOFT)]
     functions = [np.linalg.det, np.linalg.inv]
     check(
