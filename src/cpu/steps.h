@@ -2,9 +2,9 @@
 // A run raises its errors on its arena, and its memory is released however it ends.
 #pragma once
 
+#include "base/workers.h"
 #include "cpu/schedule.h"
 #include "cpu/view.h"
-#include "cpu/workers.h"
 #include "ir/packed.h"
 #include "mlx/tape.h"
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cpu/workers.h"
+#include "base/workers.h"
 
 enum { COPIED_BY_TASK = 1 << 16 };
 

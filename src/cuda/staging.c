@@ -10,9 +10,12 @@
 #endif
 
 #include "base/parallel.h"
+#include "base/workers.h"
 
 // Waking a thread takes about as long as copying 256 KiB.
-enum { LEAST_CHUNK = 64 << 10, MOST_CHUNKS = 32, LEAST_SHARED = 512 << 10, MOST_HELPERS = 7 };
+enum { LEAST_CHUNK = 32 << 10, MOST_CHUNKS = 32, LEAST_SHARED = 512 << 10, MOST_HELPERS = 7 };
+// Each copy by the bus costs 2.5 us, beside its bytes.
+enum { LEAST_SENT = 256 << 10 };
 
 typedef struct {
   char *staging;
@@ -56,6 +59,11 @@ static bool stage_chunk(Job *job) {
   return true;
 }
 
+static void stage_rest(void *job, size_t task) {
+  (void)task;
+  while (stage_chunk(job)) continue;
+}
+
 static void *help(void *unused) {
   for (;;) {
     pthread_mutex_lock(&crew.lock);
@@ -64,7 +72,7 @@ static void *help(void *unused) {
     Job *job = crew.job;
     job->helpers++;
     pthread_mutex_unlock(&crew.lock);
-    while (stage_chunk(job)) continue;
+    stage_rest(job, 0);
     job->helpers--;
   }
   return unused;
@@ -90,19 +98,36 @@ static void withdraw(Job *job) {
   while (job->helpers) sched_yield();
 }
 
+static void cut_into_chunks(Job *job) {
+  job->chunk = align_up(job->bytes / MOST_CHUNKS + 1, LEAST_CHUNK);
+  job->count = (int)ceil_div((int64_t)job->bytes, (int64_t)job->chunk);
+}
+
 Status upload_through(Launch *launch, void *device, void *staging, const void *host, size_t bytes) {
-  Job job = {staging, host, bytes, align_up(bytes / MOST_CHUNKS + 1, LEAST_CHUNK)};
-  job.count = (int)ceil_div((int64_t)bytes, (int64_t)job.chunk);
+  Job job = {staging, host, bytes};
+  cut_into_chunks(&job);
   if (bytes >= LEAST_SHARED) post(&job);
   Status status = OK;
-  for (int sent = 0, ready = 0; sent < job.count && !status; sent = ready) {
-    if (!job.staged[sent] && !stage_chunk(&job)) sched_yield();
+  size_t sent = 0;
+  for (int ready = 0; ready < job.count && !status;) {
+    if (!job.staged[ready] && !stage_chunk(&job)) sched_yield();
     while (ready < job.count && job.staged[ready]) ready++;
-    size_t start = chunk_start(&job, sent);
-    if (ready > sent)
-      status = launch_copy(launch, (char *)device + start, job.staging + start,
-                           chunk_start(&job, ready) - start);
+    size_t end = chunk_start(&job, ready);
+    if (end < bytes && end - sent < LEAST_SENT) continue;
+    status = launch_copy(launch, (char *)device + sent, job.staging + sent, end - sent);
+    sent = end;
   }
   if (bytes >= LEAST_SHARED) withdraw(&job);
   return status;
+}
+
+// The session's threads are mostly awake, and ours would wake too late.
+void stage_at_once(void *staging, const void *host, size_t bytes) {
+  if (bytes < LEAST_CHUNK) {
+    memcpy(staging, host, bytes);
+    return;
+  }
+  Job job = {staging, host, bytes};
+  cut_into_chunks(&job);
+  workers_run(min64((job.count + 1) / 2, MOST_HELPERS + 1), stage_rest, &job);
 }

@@ -7,3 +7,5 @@
 
 MUST_USE Status upload_through(Launch *launch, void *device, void *staging, const void *host,
                                size_t bytes);
+// For a tensor that is too small to gain from that, and that a kernel then fetches.
+void stage_at_once(void *staging, const void *host, size_t bytes);

@@ -6,7 +6,7 @@
 #include "cuda/staging.h"
 
 enum {
-  MOST_KERNEL_UPLOAD = 256 << 10,
+  MOST_KERNEL_UPLOAD = 1 << 20,
   MOST_KERNEL_DOWNLOAD = 2 << 20,
   MOST_STAGED = 32 << 20,  // each way; the driver copies larger tensors from where they are
   TRANSFER_BYTES_PER_BLOCK = 4096,
@@ -78,7 +78,7 @@ Status upload(Launch *launch, const Side *up, int index) {
   size_t start = slice_start(launch->slice, memory), bytes = slice_bytes(launch->slice, memory);
   char *to = (char *)up->addresses[index] + start, *from = (char *)memory->data + start;
   if (up->by_kernel) {
-    memcpy(staged(up, index), from, bytes);
+    stage_at_once(staged(up, index), from, bytes);
     return OK;
   }
   return !up->staging || pinned_contains(from, bytes)

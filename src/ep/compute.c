@@ -5,7 +5,7 @@
 
 #include "base/explanation.h"
 #include "base/stop.h"
-#include "cpu/workers.h"
+#include "base/workers.h"
 #include "ep/device_tensors.h"
 #include "ep/import.h"
 #include "runtime/program.h"

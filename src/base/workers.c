@@ -1,4 +1,4 @@
-#include "cpu/workers.h"
+#include "base/workers.h"
 
 static _Thread_local const Workers *lent;
 

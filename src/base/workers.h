@@ -1,4 +1,4 @@
-// The threads that share a kernel's tasks. They are the caller's: ONNX Runtime lends the session's
+// The threads that share a run's tasks. They are the caller's: ONNX Runtime lends the session's
 // own pool for the length of a run, so its size, affinity and spinning are the user's settings.
 #pragma once
 
