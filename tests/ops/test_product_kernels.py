@@ -278,3 +278,14 @@ def test_tiles_that_stream_through_a_block(random, rows, depth, columns):
 
     nodes = [node("MatMul", "x w", "p"), node("Relu", "p", "y")]
     check(nodes, feeds, constants={"w": w}, expected=expected, tolerance=0)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU streams tiles")
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(9001, 272, 800), (8191, 2056, 512)])
+def test_tiles_that_stream_read_a_residual(random, rows, depth, columns):
+    shapes = (rows, depth), (depth, columns), (rows, columns)
+    x, w, r = (random.integers(-1, 2, shape).astype(F16) for shape in shapes)
+    feed = {"x": x, "r": r}
+    proto = harness.model([node("MatMul", "x w", "p"), node("Add", "p r", "y")], [feed], constants={"w": w})
+    assert "step linear_stream" in harness.lowered(proto, feed)
+    harness.compare(proto, [feed], 0, lambda _: [(x.astype(F32) @ w.astype(F32) + r).astype(F16)])

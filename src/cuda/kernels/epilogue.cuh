@@ -49,11 +49,9 @@ __forceinline__ auto finished(const Args &a, Index row, Index group, const Kept 
 }
 
 // The thread has up to COUNT rows of the tile: every `stride`-th from `first`, below `end`. It
-// computes BATCH of them before it stores any, and loads for the next batch in between. For that
-// they take no branch: a row past the end repeats the first of its batch.
-template <int COUNT, int BATCH = COUNT <= 6                    ? COUNT
-                                 : COUNT % 4 && COUNT % 3 == 0 ? 3
-                                                               : 4>
+// computes BATCH of them before it stores any, so that their loads overlap. For that they take no
+// branch: a row past the end repeats the first of its batch.
+template <int COUNT, int BATCH = COUNT <= 6 ? COUNT : COUNT % 4 && COUNT % 3 == 0 ? 3 : 4>
 struct Rows {
   Index top, group;
   u32 first, stride, end;
@@ -64,17 +62,17 @@ struct Rows {
   }
 
   __forceinline__ void load(const Args &a, u32 from) {
-    if (from < end) {
-      EACH (i, BATCH) write_early(a, top + row(from, i), group, kept[i]);
-    }
+    EACH (i, BATCH) write_early(a, top + row(from, i), group, kept[i]);
   }
 
-  // Comes first, and need not wait for the sums.
-  __forceinline__ void begin(const Args &a) { load(a, first); }
+  // Loads for the first batch, which need not wait for the sums.
+  __forceinline__ void begin(const Args &a) {
+    if (first < end) load(a, first);
+  }
 
   // `add_up(rows, sums)` gives the products of a batch, with their bias. If the kernel MEASURES,
   // the moments of each row are left at `place(row)`.
-  template <class AddUp, class Place>
+  template <bool HAS_BEGUN, class AddUp, class Place>
   __forceinline__ void finish(const Args &a, const Columns &columns, const Statistic *statistics,
                               AddUp add_up, Place place) {
 #pragma unroll 1
@@ -83,11 +81,12 @@ struct Rows {
       Total sums[BATCH][RESULTS];
       decltype(finished(a, 0, 0, kept[0], sums[0], columns, statistics)) results[BATCH];
       EACH (i, BATCH) rows[i] = row(from, i);
+      if (!HAS_BEGUN) load(a, from);
       add_up(rows, sums);
       EACH (i, BATCH)
         results[i] =
             finished(a, top + rows[i], group, kept[i], sums[i], columns, statistics + rows[i]);
-      if (COUNT > BATCH) load(a, from + BATCH * stride);
+      if (HAS_BEGUN && COUNT > BATCH && from + BATCH * stride < end) load(a, from + BATCH * stride);
       EACH (i, BATCH) {
         if (from + i * stride >= end) continue;
         write_store(a, top + rows[i], group, results[i]);

@@ -83,10 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) linear(const __grid_consta
   constexpr int ROWS_AT_ONCE = THREADS / GROUPS;
   Rows<(TILE_M + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE> rows = {
       top, column / LANES, threadIdx.x / GROUPS, ROWS_AT_ONCE, u32(min(M - top, Index(TILE_M)))};
-  rows.begin(a);
   const auto add_up = [&](u32 row, Total(&result)[LANES]) {
     EACH (part, WARPS_K)
       add_lanes(result, shared + (part * TILE_M + row) * SUM_STRIDE + own_column);
   };
-  finish_rows(a, rows, columns, nullptr, add_up, nullptr);
+  finish_rows<false>(a, rows, columns, nullptr, add_up, nullptr);
 }

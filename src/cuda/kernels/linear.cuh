@@ -28,7 +28,7 @@ __forceinline__ void add_bias(Total (&sums)[LANES], const Columns &columns, cons
 }
 
 // As Rows::finish, where `add_up(row, sums)` adds a row's products to sums that hold nothing.
-template <int COUNT, int BATCH, class AddUp, class Place>
+template <bool HAS_BEGUN, int COUNT, int BATCH, class AddUp, class Place>
 __forceinline__ void finish_rows(const Args &a, Rows<COUNT, BATCH> &own, const Columns &columns,
                                  const Statistic *statistics, AddUp add_up, Place place) {
   const auto add_batch = [&](const u32(&rows)[BATCH], Total(&sums)[BATCH][LANES]) {
@@ -46,5 +46,5 @@ __forceinline__ void finish_rows(const Args &a, Rows<COUNT, BATCH> &own, const C
     }
     EACH (i, BATCH) add_bias(sums[i], columns, statistics + rows[i]);
   };
-  own.finish(a, columns, statistics, add_batch, place);
+  own.template finish<HAS_BEGUN>(a, columns, statistics, add_batch, place);
 }

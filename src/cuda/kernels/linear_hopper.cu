@@ -158,7 +158,7 @@ __forceinline__ void write_rows(const Args &a, const Share &share, OwnRows &rows
            group * LANES;
   };
   const Columns columns = ((const Columns *)(shared + COLUMNS_AT))[group];
-  finish_rows(
+  finish_rows<LOADS_EARLY>(
       a, rows, columns, (const Statistic *)(shared + STATISTICS_AT),
       [&](u32 row, Total(&sums)[LANES]) {
         EACH (block, BLOCKS)
@@ -206,7 +206,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     compute(share, shared, warp / 4);
     moments.finish(a, (Statistic *)(shared + STATISTICS_AT));
   }
-  if (!LOADS_EARLY) rows.begin(a);
   __syncthreads();
   if (BLOCKS > 1) exchange_parcels(base, warp), cluster_arrive();
   write_rows(a, share, rows, shared);

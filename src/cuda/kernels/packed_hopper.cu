@@ -227,7 +227,6 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
   const Columns columns = Columns::read(a, tile.first_weight / LANES + group, exists);
   Rows<OWN_ROWS, BATCH> rows = {tile.top, tile.edge / LANES + group, skipped + thread / ROW_THREADS,
                                 threads / ROW_THREADS, exists ? end : 0};
-  rows.begin(a);
   __syncwarp();
   if (BLOCKS > 1) cluster_sync();
   if (BLOCKS == 1) sync_threads(SUMS_READY, MULTIPLIERS + WRITERS);
@@ -235,7 +234,7 @@ __forceinline__ void write_tile(const Args &a, const Tile &tile, const Staged *s
     EACH (i, BATCH)
       add_up(a, sums[i], staged + batch[i] * SUM_STRIDE, group * LANES, columns.bias.lanes);
   };
-  rows.finish(a, columns, nullptr, add_batch, nullptr);
+  rows.finish<false>(a, columns, nullptr, add_batch, nullptr);
 }
 
 // All but the feeding warp. The multipliers help to write the last tile.
