@@ -124,6 +124,7 @@ def test_an_old_runtime_is_named(monkeypatch):
         mlx_ep.providers(DEVICE)
 
 
+@pytest.mark.skipif(int(ort.__version__.split(".")[1]) < 28, reason="ONNX Runtime reads what it has freed")
 def test_a_tensor_may_be_freed_after_the_library_is_unregistered():
     code = """from harness import *
 mlx_ep.register_execution_provider_library(device_tensors=True, device=DEVICE)
