@@ -102,6 +102,16 @@ def test_bfloat16_operands_that_are_computed_as_they_are_read(random):
     compare(b.model(feeds, result), feeds, expected=expected, tolerance=3e-2)
 
 
+@pytest.mark.parametrize("size", [36, 200])
+def test_a_gate_on_the_result(random, size):
+    feeds = [operands(random, F16, size, *sizes) for sizes in SIZES]
+    for feed in feeds:
+        feed["gate"] = normal(random, *feed["q"].shape, dtype=F16)
+    b = layers.Builder(random, F16)
+    proto = b.model(feeds, b.op("Mul", b.attention("q", "k", "v", None, HEADS, size), "gate"))
+    compare(proto, feeds, 1e-2, lambda f: [(attend(f["q"], f["k"], f["v"]) * f["gate"]).astype(F16)])
+
+
 def test_views_of_one_product_with_static_sizes(random):
     feed = {"x": normal(random, 32 if ON_GPU else 2, 66, 3, HEADS * 64, dtype=F16)}
     feed["mask"] = full_mask(random, 1, 66, 66).astype(F16)

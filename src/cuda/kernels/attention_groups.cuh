@@ -64,20 +64,6 @@ struct Ones {
   }
 };
 
-// As `wgmma`, for a panel and a block of totals.
-#define NAMES_20 NAMES_16 ",%23,%24,%25,%26"
-#define NAMES_36 NAMES_32 ",%39,%40,%41,%42"
-#define SUMS_20(c, i) SUMS_16(c, i), SUMS_4(c, i + 16)
-#define SUMS_36(c, i) SUMS_32(c, i), SUMS_4(c, i + 32)
-template <class A, class B, int COUNT>
-__forceinline__ void wgmma_with_totals(float (&sums)[COUNT], const u32 (&rows)[4], u64 b,
-                                       u32 adds) {
-  u32 a0 = rows[0], a1 = rows[1], a2 = rows[2], a3 = rows[3];
-  u64 a = 0;
-  WGMMA(20, 40, 27, 28, "{%0,%1,%2,%3}", registers, "+f")
-  WGMMA(36, 72, 43, 44, "{%0,%1,%2,%3}", registers, "+f")
-}
-
 template <bool ADDS>
 __forceinline__ void start_mix(Sums<COLUMN_BLOCKS> &sums, Weights &weights, ValueTile values,
                                Ones ones) {
@@ -89,9 +75,8 @@ __forceinline__ void start_mix(Sums<COLUMN_BLOCKS> &sums, Weights &weights, Valu
     EACH (panel, LAST / BLOCKS)
       wgmma<T, ByRows>(flat<BLOCKS>(sums.mixed + panel * BLOCKS), weights[step],
                        descriptor(values, 16 * step, panel * BLOCKS), ADDS || step);
-    wgmma_with_totals<T, ByRows>(flat<BLOCKS + 1>(sums.mixed + LAST), weights[step],
-                                 descriptor(values, 16 * step, LAST, ones.start - values.start),
-                                 ADDS || step);
+    wgmma<T, ByRows>(flat<BLOCKS + 1>(sums.mixed + LAST), weights[step],
+                     descriptor(values, 16 * step, LAST, ones.start - values.start), ADDS || step);
   }
   wgmma_commit();
 }
@@ -109,14 +94,11 @@ __forceinline__ void await_mix(Sums<COLUMN_BLOCKS> &sums, Weights &weights) {
   pin(flat<TILE / 16>(weights));
 }
 
-// ---- Results
+// ---- Results. A warp's 16 rows pass through shared memory, to leave in whole pieces.
 
-// The warp's 16 rows, from row `top` of the block. They pass through `tile`, to leave whole.
 template <int ROWS>
-__forceinline__ void write_rows(const Args &a, const Place<ROWS> &at, u32 top,
-                                const Sums<COLUMN_BLOCKS> &sums, ResultTile tile) {
-  constexpr int LANES = PIECE_LANES, GROUPS = Value::SIZE / LANES, ROUNDS = (GROUPS + 1) / 2;
-  const u32 lane = threadIdx.x % 32;
+__forceinline__ void round_results(const Args &a, const Place<ROWS> &at,
+                                   const Sums<COLUMN_BLOCKS> &sums, ResultTile to) {
   u32 pairs[COLUMN_BLOCKS / 2][4];
   EACH (half, 2) {
     const Index head = locate_query(a, at.batch, at.rows[half], at.head).i2;
@@ -129,30 +111,53 @@ __forceinline__ void write_rows(const Args &a, const Place<ROWS> &at, u32 top,
   }
   __syncwarp();
   EACH (n, COLUMN_BLOCKS / 2)
-    store_matrices(tile.address(0, lane % 16, 2 * n + lane / 16), pairs[n]);
+    store_matrices(to.address(0, threadIdx.x % 16, 2 * n + threadIdx.x % 32 / 16), pairs[n]);
   __syncwarp();
+}
 
-  constexpr int TOGETHER = ROUNDS < 4 ? ROUNDS : 4;
-  const auto row_of = [&](u32 round) {
-    return 32 % GROUPS ? (32 * round + lane) / GROUPS : 32 / GROUPS * round + lane / GROUPS;
-  };
-  const auto group_of = [&](u32 round) { return (32 % GROUPS * round + lane) % GROUPS; };
+// A lane's group of results in one round of the warp, whose rows are the queries from `top` on.
+// Past their end it repeats the last, so that loads need no branch.
+struct Piece {
+  static constexpr int LANES = PIECE_LANES, GROUPS = Value::SIZE / LANES, ROUNDS = (GROUPS + 1) / 2;
+  Coordinates query;
+  u32 row, group;
+  bool exists;
+
+  __forceinline__ Piece(const Args &a, Index batch, Index head, Index top, u32 round) {
+    const u32 rest = 32 % GROUPS * round + threadIdx.x % 32,
+              wanted = 32 / GROUPS * round + rest / GROUPS;
+    row = min(wanted, u32(min(QUERIES - 1 - top, Index(15)))), group = rest % GROUPS;
+    exists = row == wanted;
+    query = locate_query(a, batch, top + row, head);
+  }
+
+  __forceinline__ auto value(const Args &a, ResultTile from) const {
+    const u32 column = group * LANES;
+    const T *const piece = in_shared<T>(from.address(0, row, column / PIECE));
+    const auto rounded = load_whole<LANES>(piece, column % PIECE / LANES);
+    float results[LANES];
+    EACH (e, LANES) results[e] = widen(rounded.lanes[e]);
+    return write_piece_value(a, query.i0, query.i1, query.i2, group, results);
+  }
+};
+
+template <int ROWS>
+__forceinline__ void write_rows(const Args &a, const Place<ROWS> &at, u32 warp,
+                                const Sums<COLUMN_BLOCKS> &sums, ResultTile tile) {
+  constexpr int TOGETHER = Piece::ROUNDS < 8 ? Piece::ROUNDS : 8;
+  const Index top = at.top + 16 * warp;
+  if (top >= QUERIES) return;
+  round_results(a, at, sums, tile);
+  const auto piece = [&](u32 round) { return Piece(a, at.batch, at.head, top, round); };
 #pragma unroll 1
-  for (int first = 0; first < ROUNDS; first += TOGETHER) {
-    Lanes<T, LANES> rounded[TOGETHER];
-    EACH (i, TOGETHER) {
-      const u32 column = group_of(first + i) * LANES;
-      const u32 piece = tile.address(0, row_of(first + i) % 16, column / PIECE);
-      rounded[i] = load_whole<LANES>(in_shared<T>(piece), column % PIECE / LANES);
-    }
+  for (int first = 0; first < Piece::ROUNDS; first += TOGETHER) {
+    decltype(piece(0).value(a, tile)) values[TOGETHER];
+    EACH (i, TOGETHER) values[i] = piece(first + i).value(a, tile);
     __syncwarp();  // keeps the loads together, ahead of the branches
     EACH (i, TOGETHER) {
-      const u32 row = row_of(first + i);
-      const auto [batch, query, head] = locate_query(a, at.batch, at.top + top + row, at.head);
-      float results[LANES];
-      EACH (e, LANES) results[e] = widen(rounded[i].lanes[e]);
-      if (row < 16 && at.top + top + row < QUERIES)
-        write_piece(a, batch, query, head, group_of(first + i), results);
+      const Piece own = piece(first + i);
+      const auto [batch, query, head] = own.query;
+      if (own.exists) write_piece_store(a, batch, query, head, own.group, values[i]);
     }
   }
 }

@@ -191,7 +191,7 @@ __forceinline__ void finish(const Args &a, const Job &job, const Memory &memory,
   } else {
     __syncthreads();
   }
-  write_rows(a, job.at, 16 * warp, sums, results);
+  write_rows(a, job.at, warp, sums, results);
 }
 
 // The right to start products, which goes round the warpgroups. One that has it knows that all

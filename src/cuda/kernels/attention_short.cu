@@ -45,7 +45,7 @@ __forceinline__ void attend(const Args &a, const Place<ROWS> &at, const Memory &
   start_mix<false>(sums, weights, memory.values, memory.ones);
   await_mix(sums, weights);
   const u32 warp = own_warp();
-  write_rows(a, at, 16 * warp, sums, memory.results(warp));
+  write_rows(a, at, warp, sums, memory.results(warp));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
