@@ -219,6 +219,23 @@ def linear(b, x, y):
     )()
 
 
+def residual_layers(b, x, y):
+    """Layers with a norm between them, which comes before or after the residual branches off."""
+    op, pick, x = b.op, b.pick, tamed(b, x)
+    depth, inner = b.fixed(x, -1), x
+
+    def layer(x, outputs):
+        return op("Add", project(b, x, outputs), whole(b, outputs))
+
+    for _ in range(pick(1, 2, 3)):
+        total = op("Add", layer(inner, depth), x)
+        normed = op("LayerNormalization", total, whole(b, depth) / 4, whole(b, depth) / 4, epsilon=0.01)
+        x, outputs = pick(total, normed, normed, total, y), pick(depth, width(b))
+        inner = layer(normed, outputs)
+        inner = pick(inner, activation(b, inner), op("Max", inner, layer(normed, outputs)))
+    return op("Add", layer(inner, depth), x)
+
+
 def product(b, x, y):
     x, y = tamed(b, x), tamed(b, y)
 
@@ -395,6 +412,7 @@ MOVES = {
         *COMMON,
         *[linear, linear, attention] * 2,
         cached_attention,
+        residual_layers,
         recurrence,
         product,
         norm,

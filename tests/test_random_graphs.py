@@ -46,7 +46,9 @@ def verified_bits(drawing, outputs, order, threads=1, **options):
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_random_graph(seed):
     drawing, names = drawn(seed)
-    outputs, order, optimize = names[::-4], [*range(len(drawing.feeds)), 0], seed % 3 == 0
+    outputs, order = names[::-4], [*range(len(drawing.feeds)), 0]
+    # ONNX Runtime's optimizer merges quantizers that follow each other, which changes results.
+    optimize = seed % 3 == 0 and b"QuantizeLinear" not in drawing.model(outputs).SerializeToString()
     bits = verified_bits(drawing, outputs, order, optimize=optimize)
     same = verified_bits(drawing, outputs, order[-2::-1], 8 if seed % 2 else 1, optimize=optimize) == bits
     assert same, "the bits depend on what ran before, or beside"
