@@ -8,8 +8,8 @@ dense ones are as wide as Llama-3.1-8B, and the mixtures as Qwen3-30B-A3B, with 
 
 All tensors are on the device. `cuda-graph` is the CUDA provider with a CUDA graph for each case. `memory` is
 what our session and its caches take of the GPU, over the bytes of weights and caches, so nothing else may
-run there; it includes the activations of the earlier cases. `error` is our relative distance from the first
-runner. It needs onnxruntime-gpu.
+run there; it includes the activations of the earlier cases, but not their freed caches, of which the pool
+would keep 256 MiB. `error` is our relative distance from the first runner. It needs onnxruntime-gpu.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import onnxruntime_ep_mlx as mlx_ep
 import score
 from generated import PAGE, Decoder, DecoderGraph
 
@@ -187,6 +188,8 @@ def measure(runner: str, path: Path, weight_bytes: int, cases: list[Case], timer
         except Exception as error:
             print(f"{case.name} {runner} failed: {str(error)[:300]}")
             continue
+        if runner == "mlx":
+            mlx_ep.clear_cache()
         memory = (free - free_bytes()) / (weight_bytes + step.cache_bytes)
         results[case.name] = {"ms": ms, "memory": memory, "logits": step.read()}
         del step
