@@ -3,8 +3,8 @@ extern "C" __global__ void append(const __grid_constant__ Args a) {
   const Index own = Index(blockIdx.x) * blockDim.x + threadIdx.x, at = min(own, GROUPS - 1);
   i64 row[1];
   Wide<T> read[2][LANES];
-  await_inputs();  // with an earlier `start_next`, attention would crowd on the idle
-                   // multiprocessors
+  // No earlier `start_next`: attention reads the queries as soon as it starts.
+  await_inputs();
   read_index(a, at / WIDTH, row);
   read_key(a, at, read[0]);
   read_value(a, at, read[1]);

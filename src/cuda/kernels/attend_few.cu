@@ -11,6 +11,7 @@ constexpr int THREADS = 32 * WARPS, GROUP = HEADS / KEY_HEADS, TILE = 16;
 constexpr int ROW_CHUNKS = SIZE * sizeof(T) / 16, STRIDE = 16 * ROW_CHUNKS + 16;
 constexpr int TILE_BYTES = TILE * STRIDE, RING_BYTES = STAGES * 2 * TILE_BYTES;
 constexpr int QUERY_TILE = 0, NEW_TILES = TILE_BYTES, RINGS = (APPENDS ? 3 : 1) * TILE_BYTES;
+constexpr int SPAN = QUERY_TILE + 16 * ROW_CHUNKS;  // in a row's padding
 constexpr int RESULT_STRIDE = SIZE + 4;
 
 // What a block works on.
@@ -121,13 +122,13 @@ __forceinline__ void stage_query(const Args &a, const Place &place, u32 own, cha
 // Every block takes the new rows. One writes them to the caches, unless a check has failed: their
 // position may then be a stand-in.
 template <bool IS_VALUE>
-__forceinline__ void stage_new_row(const Args &a, const Place &place, Span span, u32 own,
-                                   char *shared) {
+__forceinline__ void stage_new_row(const Args &a, const Place &place, u32 own, char *shared) {
   const Index row =
       (place.entry * QUERIES + min(own, u32(QUERIES - 1))) * KEY_HEADS + place.key_head;
-  const bool has_failed = *static_cast<volatile u32 *>(&a.status->is_set);
   Channels head =
       IS_VALUE ? Channels(a, READER(read_value), row) : Channels(a, READER(read_key), row);
+  const Span span(a, place.entry);
+  const bool has_failed = *static_cast<volatile u32 *>(&a.status->is_set);
 #ifdef KEY_EPSILON
   if (!IS_VALUE) head.normalise(Channels(a, READER(read_raw_key), row), KEY_EPSILON);
 #endif
@@ -139,19 +140,22 @@ __forceinline__ void stage_new_row(const Args &a, const Place &place, Span span,
 }
 #endif
 
-__forceinline__ void stage_tokens(const Args &a, const Place &place, Span span, u32 warp,
-                                  char *shared) {
+// Reading the span is a task of its own, so that no other load waits for it.
+__forceinline__ void stage_tokens(const Args &a, const Place &place, u32 warp, char *shared) {
   constexpr u32 ROWS = Channels::WARP_ROWS, QUERY_TASKS = (MOST_ROWS + ROWS - 1) / ROWS;
   const u32 new_tasks = APPENDS * (QUERIES + ROWS - 1) / ROWS,
             own = threadIdx.x % 32 / Channels::THREADS;
 #pragma unroll 1
-  for (u32 task = warp; task < QUERY_TASKS + 2 * new_tasks; task += WARPS) {
-    if (task < QUERY_TASKS) stage_query(a, place, task * ROWS + own, shared);
+  for (u32 task = warp; task <= QUERY_TASKS + 2 * new_tasks; task += WARPS) {
+    if (task < QUERY_TASKS)
+      stage_query(a, place, task * ROWS + own, shared);
+    else if (task == QUERY_TASKS + 2 * new_tasks)
+      *(Span *)(shared + SPAN) = Span(a, place.entry);
 #if APPENDS
     else if ((task - QUERY_TASKS) % 2)
-      stage_new_row<true>(a, place, span, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
+      stage_new_row<true>(a, place, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
     else
-      stage_new_row<false>(a, place, span, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
+      stage_new_row<false>(a, place, (task - QUERY_TASKS) / 2 * ROWS + own, shared);
 #endif
   }
 }
@@ -320,7 +324,7 @@ __forceinline__ void finish(const Args &a, const Place &place, char *shared) {
 
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) attend_few(const __grid_constant__ Args a) {
+extern "C" __global__ void __maxnreg__(REGISTERS) attend_few(const __grid_constant__ Args a) {
   extern __shared__ __align__(128) char shared[];
   const Place place;
   const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -343,14 +347,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend_few(const __grid_co
   prepare(a, place, shared);
   __syncthreads();
   await_inputs();
-  const Span span(a, place.entry);
   if (!IS_AT_REST) fill_ring(guess);
-  stage_tokens(a, place, span, warp, shared);
+  stage_tokens(a, place, warp, shared);
+  __syncthreads();
+  const Span span = *(const Span *)(shared + SPAN);
   if (span.first != guess.first || span.length != guess.length) {
     await_copies<0>();
     fill_ring(span);
   }
-  __syncthreads();
 
   Running running;
   const u32 tiles = span.tiles(a);

@@ -7,13 +7,14 @@
 
 enum { TILE = 16, MOST_SIZE = 256, MOST_BLOCKS_YZ = 65535, MOST_WARPS = 8, MOST_STAGES = 3 };
 enum { CLUSTER = 8, CLUSTER_KEYS = 2048, PART_BYTES = 32, MERGE_THREADS = 128, MERGE_LANES = 8 };
+enum { FEW_REGISTERS = 112 };  // what a thin layer beside it leaves
 
 typedef struct {
   CachedAttention a;
   bool appends;
   Sym *batch, *queries, *cache_rows, *row_tiles;
   int heads, key_heads, size, most_rows;
-  int cluster, warps, stages, shared_bytes;
+  int cluster, warps, stages, shared_bytes, registers;
   Sym *splits;
   Buffer *output, *parts;
 } Plan;
@@ -50,18 +51,21 @@ static void divide_keys(Kernel *k, Plan *p) {
   int tile = tile_bytes(p->a.keys), fixed = (p->appends ? 3 : 1) * tile;
   int inbox = (p->most_rows * p->size / 4 + CLUSTER + 1) * PART_BYTES;
   p->splits = sym_int(g, 1);
-  if (gpu->architecture == 90 &&
-      !guard_less(g, sym_int(g, gpu->multiprocessors / CLUSTER), units) &&
-      !sees_more_than(g, &p->a, CLUSTER_KEYS)) {
-    p->cluster = CLUSTER, p->splits = sym_int(g, CLUSTER), fixed += inbox;
+  bool is_short = gpu->architecture == 90 && !sees_more_than(g, &p->a, CLUSTER_KEYS);
+  if (is_short) {
+    int blocks = CLUSTER;
+    while (blocks > 1 && guard_less(g, sym_int(g, gpu->multiprocessors / blocks), units))
+      blocks /= 2;
+    if (blocks > 1) p->cluster = blocks, p->splits = sym_int(g, blocks), fixed += inbox;
   } else if (sees_more_than(g, &p->a, 2 * MOST_WARPS * TILE)) {
     p->splits = sym_max(g, p->splits, sym_div(g, sym_int(g, gpu->multiprocessors), units));
   }
-  // A cluster leaves room for the kernels around it.
+  // A short context leaves room for the kernels around it.
   int tiles = (gpu->shared_bytes - fixed) / (2 * tile);
   int beside = (gpu->shared_bytes / 2 - fixed) / (2 * tile);
-  p->warps = (int)min64(MOST_WARPS, p->cluster && beside >= MOST_WARPS / 2 ? beside : tiles);
-  p->stages = p->cluster ? 1 : (int)min64(MOST_STAGES, tiles / p->warps);
+  p->warps = (int)min64(MOST_WARPS, is_short && beside >= MOST_WARPS / 2 ? beside : tiles);
+  p->stages = is_short ? 1 : (int)min64(MOST_STAGES, tiles / p->warps);
+  p->registers = is_short && p->size <= 128 && p->a.keys->dtype != F32 ? FEW_REGISTERS : 255;
   p->shared_bytes = fixed + p->warps * p->stages * 2 * tile;
 }
 
@@ -136,6 +140,7 @@ static void define_attention(Kernel *k, const Plan *p) {
   kernel_define(k, "WINDOW", "%uu", a->window < INT32_MAX ? (unsigned)a->window : 0);
   kernel_define(k, "CAUSAL", "%d", a->causal);
   kernel_define(k, "APPENDS", "%d", p->appends);
+  kernel_define(k, "REGISTERS", "%d", p->registers);
   kernel_define(k, "CLUSTER", "%d", p->cluster);
   kernel_define(k, "EXACT", "%d",
                 a->keys->dtype == F32 && k->target->options->precision == PRECISION_EXACT);
