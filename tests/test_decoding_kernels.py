@@ -56,7 +56,7 @@ def product(random, constants, x, y, n, k, dtype, bits=4, block=32, zeros=None):
         (F16, 4, 64, "packed", (1,), 2200, 570),
         (bfloat16, 4, 32, "float", (1,), 23, 5501),
         (F32, 4, 32, None, (1,), 23, 10700),
-        (F16, 4, 256, None, (1,), 4400, 3000),
+        (F16, 4, 256, None, (1, 5), 4400, 3000),
         (F16, 4, 128, "float", (5, 8), 17, 1100),
         (F16, 8, 64, "packed", (2,), 31, 330),
         (F16, 2, 16, "packed", (2,), 31, 704),
@@ -64,7 +64,7 @@ def product(random, constants, x, y, n, k, dtype, bits=4, block=32, zeros=None):
         (F16, 16, 0, None, (1, 13), 1001, 264),
         (bfloat16, 4, 32, "packed", (4,), 18, 1056),
         (bfloat16, 8, 16, "packed", (1,), 18, 48),
-        (bfloat16, 16, 0, None, (7,), 64, 1032),
+        (bfloat16, 16, 0, None, (7,), 24, 9032),
         (F32, 4, 32, None, (1, 16), 50, 2400),
         (F32, 2, 32, "float", (3,), 7, 317),
         (F32, 8, 32, None, (6,), 35, 96),
@@ -91,6 +91,21 @@ def test_an_extreme_activation(value):
     (actual,) = harness.session(harness.model([layer], [{"x": x}], "y", constants)).run(None, {"x": x})
     counts = weight[77] != 0
     harness.assert_close(actual[:, counts], (value * weight[77:78, counts]).astype(F32))
+
+
+def test_results_that_are_kept_stay_as_they_were():
+    """A GPU writes to the caller's memory itself while that recurs, and stops when it does not."""
+    random, constants = harness.seeded("kept"), {}
+    layer, weight = product(random, constants, "x", "y", 40, 288, F32)
+    feeds = [{"x": normal(random, 1, 288)} for _ in range(30)]
+    ours, kept = harness.session(harness.model([layer], feeds, "y", constants)), {}
+    for i, feed in enumerate(feeds):
+        kept[i] = ours.run(None, feed)[0]
+        for run, y in kept.items():
+            harness.assert_close(y, (feeds[run]["x"] @ weight).astype(F32))
+        del y
+        if i % 10 < 7:
+            del kept[i]
 
 
 def rms_norm(x, gain):
@@ -195,11 +210,11 @@ def attention(dtype, heads, key_heads, size, room, extras="", **attributes):
     ("dtype", "heads", "key_heads", "size", "extras", "attributes", "steps"),
     [
         (F16, 14, 2, 64, "", {}, [(1, [n]) for n in (2, 16, 17, 18, 129, 1025, 1026, 2049, 2300)]),
-        (F16, 4, 1, 128, "norms", {}, [(1, [1, 40, 700]), (1, [3, 500] * 9), (1, [90] * 17)]),
+        (F16, 4, 1, 128, "norms", {}, [(1, [1, 40, 700]), (1, [3, 500] * 9), (1, [9, 300] * 17)]),
         (F16, 6, 2, 32, "sinks partial", {"local_window_size": 37, "softcap": 2.0}, [(16, [16, 53, 200])]),
         (F16, 20, 1, 256, "sinks", {}, [(1, [2100])]),
         (bfloat16, 3, 3, 80, "norms", {"local_window_size": 3}, [(5, [6, 77]), (2, [33, 2])]),
-        (F32, 9, 3, 64, "", {}, [(1, [35]), (3, [300]), (1, [2, 290, 17, 4, 33, 64])]),
+        (F32, 9, 3, 64, "", {}, [(1, [35]), (3, [300]), (1, [2, 290, 17, 4, 33, 64] * 4)]),
     ],
 )
 def test_a_few_queries_attend_to_a_cache(dtype, heads, key_heads, size, extras, attributes, steps):

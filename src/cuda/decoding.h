@@ -35,6 +35,9 @@ bool is_thin_linear(const Target *target, Graph *g, Node *node);
 // gating and nothing else.
 ThinLinear thin_linear_of_node(const Node *node);
 
+// The result that the last step stores if that is a thin layer's, as for logits; or -1.
+int final_thin_result(const Schedule *schedule);
+
 // OP_APPEND_ATTEND is an OP_CACHED_ATTENTION that takes the caches without their new rows, and
 // gives them with those. A late norm's `scaled` stands in the place of the query or the new keys.
 // The lengths are absent if they are those with the new tokens.

@@ -60,6 +60,7 @@ struct DeviceFrame {
   Recording recordings[MOST_RECORDINGS];
   uint64_t sightings[MOST_SIGHTINGS];  // hashes of the last keys that have run once
   uint64_t clock, sighted;
+  void *landings[2];  // where the last runs' host result was wanted
   StepTimes times;
   // For slices of a batch, whose copies take streams of their own. They are made at first need.
   CUstream up_stream, down_stream;

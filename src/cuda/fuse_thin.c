@@ -5,6 +5,9 @@
 #include "passes/rewrite.h"
 
 enum { MOST_GATING_NODES = 64 };
+// Every block norms the whole input, which from this many elements in several rows on takes longer
+// than a kernel of its own.
+enum { SEPARATELY_NORMED = 16384 };
 
 static Node *optional(const Node *node, int index) {
   return node->in[index] == node->in[THIN_WEIGHTS] ? NULL : node->in[index];
@@ -156,6 +159,10 @@ static Node *fuse_norm(Rewriter *r, Node *node) {
   if (layer.is_normed || norm->op != OP_NORM || norm->attrs.norm.centered ||
       norm->attrs.norm.shifted || norm->in[0]->dtype != norm->dtype ||
       !sym_same(ir_dim(r->g, norm, -1), ir_dim(r->g, layer.x, -1)))
+    return NULL;
+  Sym *size = ir_size(r->g, norm);
+  if (guard_less(r->g, ir_dim(r->g, norm, -1), size) &&
+      !guard_less(r->g, size, sym_int(r->g, SEPARATELY_NORMED)))
     return NULL;
   layer.x = norm->in[0];
   layer.is_normed = true;

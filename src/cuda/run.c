@@ -2,6 +2,7 @@
 #include <nvtx3/nvToolsExt.h>
 #include <stdlib.h>
 
+#include "cuda/decoding.h"
 #include "cuda/slices.h"
 #include "cuda/transfers.h"
 
@@ -12,7 +13,7 @@ typedef struct {
   DeviceFrame *frame;
   const Executable *executable;
   Side up, down;
-  bool times_steps;
+  bool times_steps, writes_to_host;
   Pieces pieces;
   const Piece *piece;  // the one being launched
 } Run;
@@ -25,7 +26,8 @@ static Status enqueue(Launch *launch, void *context) {
   if (piece == run->pieces.items) TRY(launch_upload_kernel(launch, run->frame, &run->up));
   if (launch->times) TRY(step_times_mark(launch->times, launch->stream, NULL));
   TRY(launch_steps(launch, run->executable->schedule, piece->first_step, piece->end_step));
-  return piece == last_piece(run) ? launch_download_kernel(launch, run->frame, &run->down) : OK;
+  if (piece != last_piece(run) || run->writes_to_host) return OK;
+  return launch_download_kernel(launch, run->frame, &run->down);
 }
 
 static Status launch_or_replay(Run *run, Launch *launch) {
@@ -85,6 +87,20 @@ static Status launch_piece(Run *run, Launch launch) {
   return OK;
 }
 
+// A thin layer that stores the only host result can write it to the caller's pinned memory, while
+// its weights are still coming. The graph then holds that address, so it must be one that recurs.
+static void choose_writing_to_host(Run *run) {
+  Side *down = &run->down;
+  int result = final_thin_result(run->executable->schedule);
+  if (result < 0 || !down->by_kernel || down->staging || down->on_host > 1) return;
+  Memory memory = down->memories[result];
+  if (memory.on_device || (uintptr_t)memory.data % BUFFER_ALIGNMENT) return;
+  void **last = run->frame->landings;
+  run->writes_to_host = memory.data == last[0] || memory.data == last[1];
+  last[1] = last[0], last[0] = memory.data;
+  if (run->writes_to_host) down->addresses[result] = memory.data;
+}
+
 static Status start(Run *run, const Call *call) {
   DeviceFrame *frame = run->frame;
   const Executable *executable = run->executable;
@@ -98,6 +114,7 @@ static Status start(Run *run, const Call *call) {
   *down =
       (Side){call->results, addresses + up->count, executable->results, .by_kernel = !slices_down};
   TRY(place_sides(frame, (size_t)sym_eval(executable->schedule->bytes, call->bindings), up, down));
+  choose_writing_to_host(run);
 
   Launch launch = {
       &frame->backend->target, frame->stream,   call->bindings, frame->arena,

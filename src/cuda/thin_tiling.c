@@ -1,113 +1,146 @@
+// Tries each way to divide a thin layer, and takes the one with the least estimated time.
 #include "cuda/thin_tiling.h"
 
 #include "base/arena.h"
 
-enum { MOST_TILES = 16, WARPS = 16, MOST_CHUNKS = 8, SUM_BYTES = 80, STATIC_BYTES = 256 };
-// For one row. A weight that streams wants deep rings, and a small one many warps.
-enum { STREAMING_BYTES = 6 << 20, STREAMING_WARPS = 8, MOST_SPLIT = 20, SMALL_WARPS = 12 };
-enum { DIGIT_BYTES = 960, RESERVED_BYTES = 1024 };
+enum { LEAST_STAGES = 3, FETCHERS = 2, DIGIT_BYTES = 960, RESERVED_BYTES = 1024 };
+// A weight of this size takes longer to load than the kernels ahead of it leave it time for.
+enum { STREAMING_BYTES = 6 << 20 };
+// For each multiprocessor: what is on its way from device memory at first and later on, and what
+// remains to be asked for when the next kernel may start.
+enum { FIRST_BYTES_IN_FLIGHT = 36 << 10, BYTES_IN_FLIGHT = 54 << 10, LEAD_BYTES = 40 << 10 };
+// A multiprocessor has four schedulers, each with this many registers for a lane of all its warps.
+// A single row of a small layer takes few, so that the kernels of a whole decoder layer fit.
+enum { SCHEDULERS = 4, LANE_REGISTERS = 512, MOST_REGISTERS = 255, FEW_REGISTERS = 64 };
+// Those that a thread needs beside the input and the weights.
+enum { WORKING_REGISTERS = 44 };
+
+// What a block may take of a multiprocessor.
+typedef struct {
+  int shared_bytes, blocks;
+} Share;
 
 static bool is_streamed(const ThinShape *s) {
   return s->n * s->row_bytes * (1 + s->is_gated) >= STREAMING_BYTES;
 }
 
+static int column_tiles(const ThinShape *s) { return (int)ceil_div(s->rows, 8); }
+static int pieces(const ThinTiling *t) { return t->rounds * t->turns; }
+
 static ThinStrip plan_strip(const ThinShape *s, const ThinTiling *t, int item_bits) {
   if (!item_bits) return (ThinStrip){0};
-  bool is_regular = t->step_fields % t->block == 0 || t->block % t->step_fields == 0;
-  int64_t bits = (ceil_div(t->step_fields, t->block) + !is_regular) * item_bits;
-  int64_t stride = is_regular ? bits : item_bits;
+  int64_t fields = (int64_t)t->split * t->step_fields;
+  int64_t bits = (ceil_div(fields, t->block) + (fields % t->block != 0)) * item_bits;
+  int64_t stride = t->step_fields % t->block ? item_bits : t->step_fields / t->block * item_bits;
   int64_t aligned = common_divisor(ceil_div(s->blocks * item_bits, 8),
-                                   common_divisor(ceil_div(stride, 8), THIN_CHUNK_BYTES));
+                                   common_divisor(stride % 8 ? 1 : stride / 8, THIN_CHUNK_BYTES));
   int64_t reach = ceil_div(bits, 8) + (stride % 8 != 0) + THIN_CHUNK_BYTES - aligned;
-  return (ThinStrip){(int)ceil_div(reach, THIN_CHUNK_BYTES), (int)aligned};
+  return (ThinStrip){(int)(ceil_div(reach, THIN_CHUNK_BYTES) | 1) * THIN_CHUNK_BYTES, (int)aligned};
 }
 
-// Gives the rounds.
-static int plan_steps(const ThinShape *s, ThinTiling *t, int chunks, int most_split) {
-  t->step_chunks = chunks;
-  t->step_fields = chunks * THIN_CHUNK_BYTES * 8 / s->bits;
-  t->steps = (int)ceil_div(s->row_bytes, (int64_t)chunks * THIN_CHUNK_BYTES);
-  t->block = s->blocks > 1 ? s->block : (int64_t)t->steps * t->step_fields;
+static int stages_of(const ThinTiling *t, int piece_bytes, int bytes) {
+  return (int)min64(t->stages, max64(1, (bytes + piece_bytes / 2) / piece_bytes));
+}
+
+static bool plan_ring(const ThinShape *s, Share share, ThinTiling *t) {
   t->scales = plan_strip(s, t, s->scale_bits);
   t->zeros = plan_strip(s, t, s->zero_bits);
-  t->stage_bytes =
-      THIN_TILE_ROWS * THIN_CHUNK_BYTES * (chunks + t->scales.pieces + t->zeros.pieces);
-  int rounds = (int)ceil_div(t->steps, most_split);
-  t->split = (int)ceil_div(t->steps, rounds);
-  return rounds;
+  int pitch = (t->split * t->step_chunks + 1) * THIN_CHUNK_BYTES;
+  int stage = t->groups * THIN_TILE_ROWS * (pitch + t->scales.pitch + t->zeros.pitch) + 16;
+  int fixed = t->split * t->groups * (t->is_single ? DIGIT_BYTES : 0) +
+              t->split * s->rows * (t->tiles * THIN_TILE_ROWS + 5) * (int)sizeof(float);
+  t->stages = (int)min64(pieces(t), (share.shared_bytes - fixed) / stage);
+  t->shared_bytes = fixed + t->stages * stage;
+  t->fetchers = t->has_copy_engine && (is_streamed(s) || t->stages < pieces(t)) ? FETCHERS : 0;
+  int piece = (int)(stage * s->row_bytes / t->rounds / (pitch - THIN_CHUNK_BYTES));  // on average
+  t->first_in_flight = stages_of(t, piece, FIRST_BYTES_IN_FLIGHT);
+  t->in_flight = stages_of(t, piece, BYTES_IN_FLIGHT);
+  t->next_piece = (int)max64(0, pieces(t) - 1 - LEAD_BYTES / piece);
+  return t->stages >= min64(pieces(t), LEAST_STAGES);
 }
 
-// The next kernel's loads take over as this one's run out. A leader lets it start a little sooner,
-// before any of its own blocks has left.
-static void plan_ring(ThinTiling *t, int items, int ring_bytes) {
-  t->stages = (int)min64(items, ring_bytes / t->stage_bytes);
-  t->ring_bytes = t->stages * t->stage_bytes;
-  t->next_item =
-      items == t->stages ? -1 : (int)max64(0, items - t->stages - (t->is_leader ? 2 : 1));
+static int least_chunks(const ThinShape *s, const ThinTiling *t) {
+  return t->is_single ? 8 : s->bits == 16 ? 4 : 2;
 }
 
-static bool tile_one_row(const Gpu *gpu, const ThinShape *s, bool follows_leader, ThinTiling *t) {
-  if (s->rows > 1 || s->bits != 4 || (s->blocks > 1 && s->block % 32)) return false;
-  int rounds = plan_steps(s, t, MOST_CHUNKS, is_streamed(s) ? STREAMING_WARPS : MOST_SPLIT);
-  // Two steps together read longer stretches of each row.
-  t->span = rounds > 1 && t->steps % 2 == 0 ? 2 : 1;
-  rounds = (int)ceil_div(rounds, t->span);
-  t->split = (int)ceil_div(t->steps / t->span, rounds);
-  int groups = (is_streamed(s) ? STREAMING_WARPS : SMALL_WARPS) / t->split;
-  int turns = (int)ceil_div(t->tiles, max64(groups, 1));
-  t->warps = t->split * (int)ceil_div(t->tiles, turns);
-  t->is_leader = t->tiles > 1 && !follows_leader;
-  int half = (gpu->shared_bytes - RESERVED_BYTES) / 2;
-  int room = half + (t->is_leader ? RESERVED_BYTES : -RESERVED_BYTES);
-  if (gpu->architecture < 90) room = gpu->shared_bytes;  // no kernel starts early
-  int fixed = t->warps * DIGIT_BYTES + (t->tiles * THIN_TILE_ROWS + 1) * (t->split | 1) * 4;
-  plan_ring(t, rounds * turns * t->span, (room - fixed) / t->warps);
-  bool reserves = gpu->architecture >= 90 && (t->is_leader || is_streamed(s));
-  t->shared_bytes = reserves ? room : fixed + t->warps * t->ring_bytes;
-  return t->stages > 0;
+// Blocks of ten warps have two on some schedulers and three on the others, which leaves 224
+// registers there to the kernel beside them. So other layers that stream keep to that.
+static int thread_registers(const ThinShape *s, Share share, const ThinTiling *t) {
+  int warps = t->split * t->groups + t->fetchers, registers = LANE_REGISTERS / share.blocks;
+  if (t->is_single && !is_streamed(s)) return FEW_REGISTERS;
+  if (share.blocks > 1 && t->fetchers) registers = warps == 9 || warps == 10 ? 288 : 224;
+  return (int)min64(MOST_REGISTERS, registers / ceil_div(warps, SCHEDULERS) / 8 * 8);
 }
 
-// False if two stages and a round of the input do not fit. A small layer leaves room for others.
-static bool divide_memory(const Gpu *gpu, const ThinShape *s, ThinTiling *t, int rounds) {
-  int room = gpu->shared_bytes - STATIC_BYTES, warps = t->tiles * t->split;
-  int least_ring = (int)max64(min64(2, rounds) * t->stage_bytes, (int64_t)s->columns * SUM_BYTES);
-  int padding = s->bits == 2 ? 8 : 128 / s->bits;  // spreads the columns over the banks
-  int fitting =
-      ((room - warps * least_ring) / (2 * s->columns) - padding) / 64 * 64 / t->step_fields;
-  if (fitting < t->split) return false;
-  int64_t slabs = ceil_div(rounds, fitting / t->split);
-  t->slab_steps = t->steps <= fitting ? t->steps : (int)ceil_div(rounds, slabs) * t->split;
-  t->input_stride = (int)align_up((size_t)t->slab_steps * t->step_fields, 64) + padding;
-  int input_bytes = 2 * s->columns * t->input_stride;
-  plan_ring(t, rounds, (room - input_bytes) / warps);
-  t->ring_bytes = (int)max64(t->ring_bytes, least_ring);
-  t->shared_bytes = warps * t->ring_bytes + input_bytes;
-  if (is_streamed(s)) t->shared_bytes = (int)max64(t->shared_bytes, gpu->shared_bytes / 2 + 1);
-  return true;
+static bool plan_registers(const ThinShape *s, Share share, ThinTiling *t) {
+  t->registers = thread_registers(s, share, t);
+  int step = t->is_single ? 18 : t->step_fields / 8 * s->planes * column_tiles(s);
+  int fitting = (t->registers - WORKING_REGISTERS - 2 * t->step_chunks) / step;
+  t->span = (int)max64(1, min64(min64(fitting, t->rounds), s->bits == 16 ? 4 : 2));
+  return fitting > 0 || t->step_chunks == least_chunks(s, t);
 }
 
-// Steps are as long as they can be without leaving warps idle.
-static void tile_rows(const Gpu *gpu, const ThinShape *s, ThinTiling *t) {
-  int split = WARPS / t->tiles, chunks = MOST_CHUNKS, least = INT32_MAX;
-  for (int each = MOST_CHUNKS; each >= 2; each /= 2) {
-    int cost = plan_steps(s, t, each, split) * (each + 2);
-    if (cost < least) least = cost, chunks = each;
-  }
-  t->warps = WARPS, t->is_leader = false;
-  while (!divide_memory(gpu, s, t, plan_steps(s, t, chunks, split)) && (chunks > 2 || split > 1)) {
-    if (chunks == 2) split /= 2;
-    if (chunks > 2) chunks /= 2;
-  }
+// Completes a tiling whose step, split and groups are set. False if it does not fit.
+static bool lay_out(const ThinShape *s, Share share, ThinTiling *t) {
+  t->step_fields = t->step_chunks * THIN_CHUNK_BYTES * 8 / s->bits;
+  int64_t steps = ceil_div(s->depth, t->step_fields);
+  t->rounds = (int)ceil_div(steps, t->split);
+  t->turns = (int)ceil_div(t->tiles, t->groups);
+  t->block = s->blocks > 1 ? s->block : steps * t->step_fields;
+  return t->split <= steps && plan_ring(s, share, t) && plan_registers(s, share, t);
 }
 
-ThinTiling thin_tiling(const Gpu *gpu, const ThinShape *shape, bool follows_leader) {
-  int64_t tiles = ceil_div(shape->n, THIN_TILE_ROWS / (1 + shape->is_gated));
-  int64_t waves = ceil_div(tiles, (int64_t)gpu->multiprocessors * MOST_TILES);
-  ThinTiling t = {.grid = min64(tiles, waves * gpu->multiprocessors)};
+// Rough cycles of a block, from the instructions of an item and of a step of the input. While it
+// waits for device memory, its own work counts for little.
+static int64_t estimate(const ThinShape *s, Share share, const ThinTiling *t) {
+  enum { LOAD = 400, COPY = 25, WITHOUT_OVERLAP = 6000, BYTES_EACH_CYCLE = 12, STRETCH_BYTES = 96 };
+  int64_t words = t->step_fields / 32, columns = (int64_t)column_tiles(s) * s->planes;
+  int64_t item = t->is_single ? 150 : 30 + 30 * columns + words * (20 + 8 * columns);
+  int64_t input = t->is_single ? 120 : words * columns * (s->is_normed ? 48 : 16);
+  int64_t copies = (int64_t)t->groups * 8 * (1 + !!s->scale_bits + !!s->zero_bits);
+  // A warp alone leaves most cycles unused.
+  int64_t pace = ceil_div((int64_t)t->split * t->groups, SCHEDULERS) + 2;
+  int64_t work = ceil_div(t->rounds, t->span) * LOAD + t->rounds * input * pace +
+                 pieces(t) * max64(item * pace, t->fetchers ? COPY * copies : 0);
+  int64_t row_bytes = s->row_bytes + ceil_div(t->rounds, t->span) * STRETCH_BYTES;
+  int64_t memory = is_streamed(s) ? row_bytes * t->tiles * THIN_TILE_ROWS / BYTES_EACH_CYCLE : 0;
+  return max64(work, memory) + work / 4 + (share.blocks == 1 ? WITHOUT_OVERLAP : 0);
+}
+
+// More would leave too few registers for each. A small layer's depth may take further warps.
+static int most_warps(const ThinShape *s, const ThinTiling *t) {
+  if (is_streamed(s)) return 10;
+  return !t->is_single ? 16 : t->groups > 1 ? 12 : 20;
+}
+
+// Lowers `least`, and sets `best`, if a tiling within the share is faster.
+static void search(const ThinShape *s, Share share, ThinTiling *best, int64_t *least) {
+  ThinTiling t = *best;
+  for (t.step_chunks = s->bits == 16 ? 16 : 8; t.step_chunks >= least_chunks(s, &t);
+       t.step_chunks /= 2)
+    for (t.groups = 1; t.groups <= t.tiles; t.groups++)
+      for (t.split = most_warps(s, &t) / t.groups; t.split; t.split--) {
+        int64_t cycles = lay_out(s, share, &t) ? estimate(s, share, &t) : INT64_MAX;
+        if (cycles < *least) *least = cycles, *best = t;
+      }
+}
+
+ThinTiling thin_tiling(const Gpu *gpu, const ThinShape *s, bool follows_leader) {
+  int64_t tiles = ceil_div(s->n, THIN_TILE_ROWS / (1 + s->is_gated)), least = INT64_MAX;
+  int64_t most_tiles = s->rows == 1 ? 32 : 16;  // their sums stay in shared memory
+  int64_t waves = ceil_div(tiles, gpu->multiprocessors * most_tiles);
+  ThinTiling t = {
+      .is_single = s->rows == 1 && s->bits == 4 && (s->blocks == 1 || s->block % 32 == 0),
+      .has_copy_engine = gpu->architecture >= 90,
+      .grid = min64(tiles, waves * gpu->multiprocessors)};
   t.tiles = (int)ceil_div(tiles, t.grid);
-  t.is_single = tile_one_row(gpu, shape, follows_leader, &t);
-  if (!t.is_single) tile_rows(gpu, shape, &t);
-  t.resident =
-      t.warps <= WARPS && (t.is_single || (shape->columns <= 8 && !is_streamed(shape))) ? 2 : 1;
+  bool leads = t.tiles > 1 && !follows_leader;
+  int half = (gpu->shared_bytes - RESERVED_BYTES) / 2 + (leads ? RESERVED_BYTES : -RESERVED_BYTES);
+  // Before Hopper no kernel starts early, so none needs the other half.
+  if (t.has_copy_engine) search(s, (Share){half, 2}, &t, &least);
+  int64_t beside_others = least;
+  if (!t.has_copy_engine || !t.is_single) search(s, (Share){gpu->shared_bytes, 1}, &t, &least);
+  t.is_leader = leads && least == beside_others;
+  if (least == beside_others && (leads || is_streamed(s))) t.shared_bytes = half;
   return t;
 }

@@ -1,5 +1,5 @@
 // How a thin layer's weight is shared among blocks and warps, and passes through shared memory.
-// kernels/thin_weights.cuh explains the terms.
+// kernels/thin_weights.cuh and thin_ring.cuh explain the terms.
 #pragma once
 
 #include "cuda/driver.h"
@@ -7,25 +7,25 @@
 enum { THIN_TILE_ROWS = 16, THIN_CHUNK_BYTES = 16 };
 
 typedef struct ThinShape {
-  int64_t n, row_bytes, block, blocks;
+  int64_t n, depth, row_bytes, block, blocks;
   int bits, scale_bits, zero_bits;
-  int rows, columns;  // of the input: at most, and as tensor cores take them
-  bool is_gated;
+  int rows, planes;  // of the input: at most; and the half-precision numbers of an element
+  bool is_gated, is_normed;
 } ThinShape;
 
 typedef struct ThinStrip {
-  int pieces, aligned;
+  int pitch, aligned;
 } ThinStrip;
 
 typedef struct ThinTiling {
   bool is_single;  // for kernels/thin_row.cu
   bool is_leader;  // see thin_tiling
+  bool has_copy_engine;
   int64_t grid, block;
-  int warps, tiles, split, span, step_chunks, step_fields, steps;
+  int tiles, groups, split, span, step_chunks, step_fields, rounds, turns;
   ThinStrip scales, zeros;
-  int stages, stage_bytes, ring_bytes, slab_steps, input_stride, shared_bytes;
-  int resident;   // blocks whose registers are to fit one multiprocessor
-  int next_item;  // at which a warp lets the next kernel start; -1 for at once
+  int stages, fetchers, first_in_flight, in_flight, shared_bytes, registers;
+  int next_piece;  // whose fetchers let the next kernel start; without any, it starts at once
 } ThinTiling;
 
 // A layer that starts early gets whatever room is free, and with two of its blocks on one

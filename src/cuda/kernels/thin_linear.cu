@@ -1,181 +1,165 @@
 // Up to 16 rows times a weight, on tensor cores: the weight is the left operand, and each input row
-// a column. A float32 row is three columns of bfloat16, which add up to it exactly.
-//
-// A block takes TILES tiles of the weight's rows, and SPLIT warps share the depth of each. The
-// input waits in shared memory, normalised, one slab of the depth at a time.
-constexpr int THREADS = 32 * WARPS, PLANES = sizeof(T) == 4 ? 3 : 1, COLUMNS = PLANES * ROWS;
-#include "thin_outputs.cuh"
-#include "thin_products.cuh"
+// a column. A float32 input is three planes of bfloat16, which add up to it exactly.
+#include "packed_fields.cuh"
+#include "thin_layer.cuh"
 
-constexpr int ROUNDS = (STEPS + SPLIT - 1) / SPLIT, SLAB_FIELDS = SLAB_STEPS * STEP_FIELDS;
-constexpr bool IS_ONE_SLAB = SLAB_STEPS >= STEPS;
-constexpr int GROUP = WORD_FIELDS < 8 ? 8 : WORD_FIELDS, ROW_THREADS = THREADS / ROWS;
-constexpr int SLAB_TURNS = (SLAB_FIELDS / GROUP + ROW_THREADS - 1) / ROW_THREADS;
-constexpr int BATCH = SLAB_TURNS < 32 / GROUP ? SLAB_TURNS : 32 / GROUP;
-constexpr int SUM_STRIDE = 20;
+constexpr int PLANES = sizeof(T) == 4 ? 3 : 1, COLUMN_TILES = (ROWS + 7) / 8;
+constexpr bool HAS_FLOAT_ZEROS = ZERO_BITS > 8;
 
-// The groups of one input row that a thread has in flight together.
-struct Batch {
-  float values[BATCH][GROUP];
-
-  static __forceinline__ u32 field(int turn) {
-    return (threadIdx.x % ROW_THREADS + turn * ROW_THREADS) * GROUP;
-  }
-
-  // Zeros from K on.
-  template <class Read>
-  __forceinline__ void fill(u32 from, int turn, Read read) {
-    EACH (i, BATCH)
-      EACH (part, GROUP / LANES) {
-        const u32 at = from + field(turn + i) + part * LANES;
-        float lanes[LANES];
-        read(min(at, u32(K - LANES)) / LANES, lanes);
-        EACH (e, LANES) values[i][part * LANES + e] = at < K ? lanes[e] : 0;
-      }
-  }
-
-  __forceinline__ float squares() const {
-    float sum = 0;
-    EACH (i, BATCH)
-      EACH (e, GROUP) sum += values[i][e] * values[i][e];
-    return sum;
-  }
-
-  // In the order in which `field_pair` takes the weights.
-  __forceinline__ void put(H *row, int turn) {
-    EACH (plane, PLANES)
-      EACH (i, BATCH) {
-        Lanes<H, GROUP> ordered;
-        EACH (e, GROUP) {
-          float &x = values[i][e / WORD_FIELDS * WORD_FIELDS + e % WORD_FIELDS / 2 +
-                               e % 2 * (WORD_FIELDS / 2)];
-          ordered.lanes[e] = PLANES > 1 ? H{u16(__float_as_uint(x) >> 16)} : convert<H>(x);
-          x = fabsf(x) == INFINITY ? 0 : x - widen(ordered.lanes[e]);
-        }
-        if (field(turn + i) < SLAB_FIELDS)
-          store(row + plane * ROWS * INPUT_STRIDE + field(turn + i), 0, ordered);
-      }
-  }
-};
-
-// A thread's part in bringing the input to shared memory.
-struct Input {
-  static constexpr bool IS_HELD = IS_ONE_SLAB && BATCH == SLAB_TURNS;
+// A lane has FIELDS neighbours of each four times as many, in row lane / 4 of each tile of columns.
+struct Halves {
+  static constexpr int SCRATCH_BYTES = 0, FIELDS = BITS == 16 ? 8 : 32 / BITS;
+  static constexpr int PAIRS = FIELDS / 2, SHARES = STEP_FIELDS / (4 * FIELDS);
+  // Float16 has no range to spare, so a step is first divided by its own root mean square.
+  static constexpr bool IS_SCALED = NORMED && same_type<T, f16>, HOLDS_GAINS = false;
+  using Products = float[COLUMN_TILES][4];
   const Args &a;
-  const u32 row = threadIdx.x / ROW_THREADS;
-  Batch batch, gains;
-  float inverse;
+  char *const scratch;
+  struct Step {
+    u32 pairs[COLUMN_TILES][SHARES][PLANES][PAIRS];
+    float units[COLUMN_TILES][2];
+  } steps[SPAN];
+  float squares[COLUMN_TILES] = {};
 
-  __forceinline__ void read(u32 from, int turn) {
-    batch.fill(from, turn, [&](u32 group, float(&out)[LANES]) {
-      read_input(a, min(row, u32(M - 1)), group, out);
+  static __forceinline__ u32 field(u32 step, int share) {
+    return step * STEP_FIELDS + (4 * share + threadIdx.x % 4) * FIELDS;
+  }
+
+  // Which of a lane's fields is half `h` of a pair; `field_pair` takes packed weights in this
+  // order.
+  static constexpr int paired(int pair, int h) {
+    return BITS == 16 ? 2 * pair + h : pair + h * PAIRS;
+  }
+
+  __forceinline__ void anticipate(u32) const {}
+
+  static __forceinline__ void split(u32 (&planes)[PLANES][PAIRS], const float (&x)[FIELDS]) {
+    EACH (i, PAIRS) {
+      float two[2] = {x[paired(i, 0)], x[paired(i, 1)]};
+      EACH (plane, PLANES) {
+        planes[plane][i] =
+            PLANES == 1 ? pack_pair<H>(two[0], two[1])
+                        : __byte_perm(__float_as_uint(two[0]), __float_as_uint(two[1]), 0x7632);
+        for (float &rest : two)
+          rest = fabsf(rest) == INFINITY ? 0 : rest - widen(bf16{u16(__float_as_uint(rest) >> 16)});
+      }
+    }
+  }
+
+  __forceinline__ void apply_gains(float (&x)[FIELDS], u32 first, float factor) const {
+    float gains[FIELDS];
+    read_gains(a, gains, first);
+    EACH (e, FIELDS) x[e] *= gains[e] * factor;
+  }
+
+  __forceinline__ void scale(Step &own, int c, u32 step, float mean_square) const {
+    const float inverse = rsqrtf(mean_square), unit = mean_square * inverse;
+    EACH (e, 2) own.units[c][e] = __shfl_sync(~0u, unit, threadIdx.x % 4 * 8 + 4 * e);
+    EACH (share, SHARES) {
+      float x[FIELDS];
+      EACH (e, FIELDS)
+        x[paired(e / 2, e % 2)] = widen(H{u16(own.pairs[c][share][0][e / 2] >> e % 2 * 16)});
+      apply_gains(x, field(step, share), inverse);
+      split(own.pairs[c][share], x);
+    }
+  }
+
+  template <class Note>
+  __forceinline__ void take(u32 first_step, Note note) {
+    EACH (i, SPAN)
+      EACH (c, COLUMN_TILES) {
+        const u32 step = first_step + i * SPLIT, row = 8 * c + threadIdx.x % 32 / 4;
+        float sums[2] = {};
+        EACH (share, SHARES) {
+          float x[FIELDS];
+          read_inputs(a, x, min(row, u32(M - 1)), field(step, share));
+          EACH (e, FIELDS) sums[e % 2] += x[e] * x[e];
+          if (NORMED && !IS_SCALED) apply_gains(x, field(step, share), 1);
+          split(steps[i].pairs[c][share], x);
+        }
+        if (!NORMED) continue;
+        const float sum = warp_combine<4>(sums[0] + sums[1], Sum());
+        squares[c] += sum;
+        if (i == SPAN - 1 && threadIdx.x % 4 == 0 && row < ROWS) note(row, squares[c]);
+        if (IS_SCALED) scale(steps[i], c, step, fmaf(sum, 1.f / STEP_FIELDS, 1e-30f));
+      }
+  }
+
+#if BITS == 16
+
+  static __forceinline__ void add_products(Products &sums, const Step &own, const Item &item,
+                                           u32 step) {
+    EACH (pair, STEP_CHUNKS / 2) {
+      const bool is_inside = K % STEP_FIELDS == 0 || field(step, pair / 2) < K;
+      u32 words[4];
+      EACH (e, 4) words[e] = is_inside ? item.pairs[pair][e] : 0;
+      EACH (c, COLUMN_TILES) {
+        const u32 *x = own.pairs[c][pair / 2][0] + pair % 2 * 2;
+        mma<H>(sums[c], words, {x[0], x[1]});
+      }
+    }
+  }
+
+#else
+
+  // A run's products are exact, and are scaled afterwards.
+  static constexpr int CHUNK_RUNS = RUN < CHUNK_FIELDS ? CHUNK_FIELDS / RUN : 1;
+
+  // Lanes that hold fields of another run take zeros for their inputs.
+  static __forceinline__ void add_chunk(Products &products, Products &input_sums, const Step &own,
+                                        const Item &item, int r, int chunk) {
+    constexpr u32 ONE = pair_power<H>(0);
+    const bool is_own = threadIdx.x % 4 * CHUNK_RUNS / 4 == r % CHUNK_RUNS;
+    EACH (j, PAIRS / 2) {
+      u32 weights[4];
+      EACH (e, 4)
+        weights[e] =
+            field_pair<H, BITS>(item.word(chunk, e % 2), 2 * j + e / 2, item.zero(r, e % 2));
+      EACH (c, COLUMN_TILES)
+        EACH (plane, PLANES) {
+          const u32 *x = own.pairs[c][chunk][PLANES - 1 - plane] + 2 * j;
+          const u32 taken[2] = {is_own ? x[0] : 0, is_own ? x[1] : 0};
+          mma<H>(products[c], weights, taken);
+          if (HAS_FLOAT_ZEROS) mma<H>(input_sums[c], {ONE, ONE, ONE, ONE}, taken);
+        }
+    }
+  }
+
+  static __forceinline__ void add_products(Products &sums, const Step &own, const Item &item,
+                                           u32 step) {
+    EACH (r, STEP_FIELDS / RUN) {
+      Products products = {}, input_sums = {};
+      EACH (i, RUN * CHUNK_RUNS / CHUNK_FIELDS)
+        add_chunk(products, input_sums, own, item, r, r * RUN / CHUNK_FIELDS + i);
+      EACH (c, COLUMN_TILES)
+        EACH (e, 4) {
+          if (HAS_FLOAT_ZEROS) products[c][e] -= item.surplus(r, e / 2) * input_sums[c][e];
+          if (is_in_row(step, r * RUN)) sums[c][e] += item.scale(r, e / 2) * products[c][e];
+        }
+    }
+  }
+
+#endif
+
+  template <class Place>
+  __forceinline__ void multiply(int i, const Item &item, u32 step, bool adds, Place place) const {
+    const auto each = [&](auto visit) {
+      EACH (c, COLUMN_TILES)
+        EACH (e, 4) {
+          const u32 row = 8 * c + threadIdx.x % 4 * 2 + e % 2;
+          visit(c, e, row < ROWS, place(row % ROWS, threadIdx.x % 32 / 4 + e / 2 * 8));
+        }
+    };
+    Products sums = {}, earlier;
+    each([&](int c, int e, bool is_own, float &sum) { earlier[c][e] = adds && is_own ? sum : 0; });
+    add_products(sums, steps[i], item, step);
+    each([&](int c, int e, bool is_own, float &sum) {
+      const float total = fmaf(sums[c][e], IS_SCALED ? steps[i].units[c][e % 2] : 1, earlier[c][e]);
+      if (is_own) sum = total;
     });
   }
-
-  __forceinline__ void read_gains(u32 from, int turn) {
-    gains.fill(from, turn, [&](u32 group, float(&out)[LANES]) { read_gain(a, group, out); });
-  }
-
-  __forceinline__ void measure() {
-    __shared__ __align__(16) float warp_sums[WARPS];
-    float sum = 0;
-#pragma unroll 1
-    for (int turn = 0; turn * ROW_THREADS * GROUP < K; turn += BATCH) {
-      read(0, turn);
-      sum += batch.squares();
-    }
-    sum = warp_combine<(ROW_THREADS < 32 ? ROW_THREADS : 32)>(sum, Sum());
-    if constexpr (ROW_THREADS > 32) {
-      if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
-      __syncthreads();
-      sum = 0;
-      EACH (i, ROW_THREADS / 32) sum += warp_sums[row * (ROW_THREADS / 32) + i];
-    }
-    inverse = rsqrtf(fmaf(sum, 1.f / K, EPSILON));
-  }
-
-  __forceinline__ void stage(H *staged, u32 from) {
-#pragma unroll 1
-    for (int turn = 0; turn < SLAB_TURNS; turn += BATCH) {
-      if (!(NORMED && IS_HELD)) read(from, turn);
-      if (NORMED && !IS_HELD) read_gains(from, turn);
-      EACH (i, NORMED * BATCH)
-        EACH (e, GROUP) batch.values[i][e] *= inverse * gains.values[i][e];
-      batch.put(staged + row * INPUT_STRIDE, turn);
-    }
-    __syncthreads();
-  }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    thin_linear(const __grid_constant__ Args a) {
-  extern __shared__ __align__(128) char shared[];
-  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const u32 part = warp % SPLIT;
-  const Index top = first_output(blockIdx.x) + warp / SPLIT * TILE_OUTPUTS;
-  const bool has_tile = warp < TILES * SPLIT && top < first_output(blockIdx.x + 1);
-  char *ring = shared + warp * RING_BYTES;
-  H *staged = (H *)(shared + TILES * SPLIT * RING_BYTES);
-  const auto fetch = [&](int round, int stage) {
-    if (has_tile && round * SPLIT + part < STEPS)
-      fetch_step(a, shared_address(ring) + stage * STAGE_BYTES, top, round * SPLIT + part);
-    commit_copies();
-  };
-
-  if (NEXT_ITEM < 0) start_next();
-  if (!CONSTANT_WEIGHTS) await_only();
-  Input input{a};
-  Outputs outputs{a};
-  if (NORMED) input.read_gains(0, 0);
-  outputs.read_biases();
-#pragma unroll 1
-  for (int stage = 0; stage < STAGES; stage++) fetch(stage, stage);
-  if (CONSTANT_WEIGHTS) await_only();
-  if (NEXT_ITEM == 0) start_next();
-  outputs.read_addends();
-  if (NORMED) input.measure();
-  input.stage(staged, 0);
-
-  Sums sums = {};
-#pragma unroll 1
-  for (int round = 0, stage = 0; round < ROUNDS;
-       round++, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-    const u32 step = round * SPLIT + part;
-    if (!IS_ONE_SLAB && round && round * SPLIT % SLAB_STEPS == 0) {
-      __syncthreads();
-      input.stage(staged, round * SPLIT * STEP_FIELDS);
-    }
-    if (NEXT_ITEM > 0 && round == NEXT_ITEM) start_next();
-    const H *inputs[COLUMN_TILES];
-    EACH (c, COLUMN_TILES)
-      inputs[c] = staged + min(8 * c + lane / 4, COLUMNS - 1) * INPUT_STRIDE +
-                  (IS_ONE_SLAB ? step : step % SLAB_STEPS) * STEP_FIELDS + lane % 4 * WORD_FIELDS;
-    await_copies<STAGES - 1>();
-    __syncwarp();
-    if (has_tile && step < STEPS)
-      multiply_stage(sums, ring + stage * STAGE_BYTES, inputs, top, step);
-    __syncwarp();
-    if (STAGES < ROUNDS)
-      fetch(round + STAGES, stage);
-    else
-      commit_copies();
-  }
-
-  EACH (c, COLUMN_TILES)
-    EACH (e, 4) {
-      const u32 column = 8 * c + lane % 4 * 2 + e % 2;
-      if (has_tile && column < COLUMNS && (COLUMNS > 1 || e % 2 == 0))
-        ((float *)ring)[column * SUM_STRIDE + lane / 4 + e / 2 * 8] = sums[c][e];
-    }
-  __syncthreads();
-  outputs.finish([&](u32 tile, u32 row, u32 weight_row) {
-    float sum = 0;
-    EACH (plane, PLANES)
-      EACH (i, SPLIT)
-        sum += ((const float *)(shared +
-                                (tile * SPLIT + i) *
-                                    RING_BYTES))[((PLANES - 1 - plane) * ROWS + row) * SUM_STRIDE +
-                                                 weight_row];
-    return sum;
-  });
+extern "C" __global__ void __maxnreg__(REGISTERS) thin_linear(const __grid_constant__ Args a) {
+  run_layer<Halves>(a);
 }

@@ -1,17 +1,10 @@
 // One row times 4-bit weights, on the integer tensor cores: turning the weights into floats would
 // take as long as reading them. Each step's 256 inputs become fixed-point numbers of 23 bits, which
 // are three columns of signed bytes.
-//
-// In each round a warp takes SPAN steps of WARP_TILES of the block's tiles, with their inputs in
-// its registers. A norm's factor applies to the sums, so no warp waits for another until the end.
-constexpr int THREADS = 32 * WARPS;
-#include "prefetch.cuh"
-#include "thin_outputs.cuh"
+#include "thin_layer.cuh"
 
-constexpr int GROUPS = WARPS / SPLIT, WARP_TILES = (TILES + GROUPS - 1) / GROUPS;
-constexpr int ROUNDS = (STEPS / SPAN + SPLIT - 1) / SPLIT, ITEMS = ROUNDS * WARP_TILES * SPAN;
 constexpr int DIGITS = 3, DIGIT_BYTES = 4 * 80;  // spreads a quad's lanes over the banks
-static_assert(BITS == 4 && STEP_CHUNKS == 8 && RUN >= 32 && ROWS == 1 && STEPS % SPAN == 0);
+static_assert(BITS == 4 && STEP_CHUNKS == 8 && RUN >= 32 && ROWS == 1);
 
 // Added to a float, it leaves the nearest integer in the low bits.
 constexpr float ROUNDER = 12582912;
@@ -63,211 +56,66 @@ struct Digits {
   }
 };
 
-// One step of one tile, out of its stage.
-struct Item {
-  u32 words[STEP_CHUNKS / 2][4];
-  Run runs[STEP_CHUNKS];
+struct Row {
+  static constexpr int SCRATCH_BYTES = DIGITS * DIGIT_BYTES;
+  static constexpr bool HOLDS_GAINS = SPAN == ROUNDS;
+  const Args &a;
+  char *const scratch;
+  Digits steps[SPAN];
+  float gains[SPAN][8], squares = 0;
 
-  Item() = default;
-  __forceinline__ Item(const char *stage, Index top, int step) {
-    EACH (pair, STEP_CHUNKS / 2) load_chunks(words[pair], stage, pair);
-    EACH (chunk, STEP_CHUNKS) runs[chunk] = Run(stage, top, step, chunk * CHUNK_FIELDS);
+  static __forceinline__ u32 field(u32 step, int i) {
+    return (step + i * SPLIT) * STEP_FIELDS + threadIdx.x % 32 * 8;
+  }
+
+  __forceinline__ void anticipate(u32 step) {
+    EACH (i, NORMED * SPAN) read_gains(a, gains[i], field(step, i));
+  }
+
+  template <class Note>
+  __forceinline__ void take(u32 step, Note note) {
+    float x[SPAN][8];
+    EACH (i, SPAN) read_inputs(a, x[i], 0, field(step, i));
+    if (!HOLDS_GAINS && step >= SPLIT) anticipate(step);
+    EACH (i, SPAN) {
+      EACH (e, NORMED * 8) squares += x[i][e] * x[i][e], x[i][e] *= gains[i][e];
+      steps[i].set(x[i], scratch);
+    }
+    const float sum = NORMED ? warp_combine<32>(squares, Sum()) : 0;
+    if (NORMED && threadIdx.x % 32 == 0) note(0, sum);
   }
 
   // A field in the high half of a byte, with its top bit flipped, is 16 times the field less 8.
-  __forceinline__ void add_to(float (&totals)[2], const Digits &digits, int step) const {
-    float sums[2] = {};
+  template <class Place>
+  __forceinline__ void multiply(int i, const Item &item, u32 step, bool adds, Place place) const {
+    const Digits &digits = steps[i];
+    const u32 lane = threadIdx.x % 32;
+    float &total = place(0, lane % 2 * 8 + lane / 4), sums[2] = {};
+    const float earlier = adds && lane % 4 < 2 ? total : 0;
     EACH (chunk, STEP_CHUNKS) {
+      const int run = chunk * CHUNK_FIELDS / RUN;
       u32 fields[4];
       EACH (e, 4) {
-        fields[e] = words[chunk / 2][chunk % 2 * 2 + e % 2] * (e < 2 ? 16 : 1);
+        fields[e] = item.word(chunk, e % 2) * (e < 2 ? 16 : 1);
         asm("lop3.b32 %0, %0, 0xf0f0f0f0, %1, 0x6a;" : "+r"(fields[e]) : "r"(0x80808080));
       }
       i32 c[4] = {};
       mma<i8, i8>(c, fields, digits.bytes[chunk]);
       EACH (h, 2) {
         float product = c[2 * h];
-        if (ZERO_BITS) product -= runs[chunk].surplus(h) * digits.sums[chunk];
-        if (is_in_row(step, chunk * CHUNK_FIELDS)) sums[h] += runs[chunk].scales[h] * product;
+        if (ZERO_BITS) product -= item.surplus(run, h) * digits.sums[chunk];
+        if (is_in_row(step, chunk * CHUNK_FIELDS)) sums[h] += item.scale(run, h) * product;
       }
     }
-    EACH (h, 2) totals[h] += sums[h] * digits.unit;
+    EACH (h, 2) sums[h] *= digits.unit;
+    // Lanes 0 and 1 of quad q add up the digits of rows q and q + 8.
+    float sum = lane % 2 ? sums[1] : sums[0];
+    sum += __shfl_xor_sync(~0u, lane % 2 ? sums[0] : sums[1], 1);
+    sum += __shfl_xor_sync(~0u, sum, 2);
+    if (lane % 4 < 2) total = earlier + sum;
   }
 };
 
-// Adds up the digits. Lanes 0 and 1 of quad q give the sums of rows q and q + 8.
-__forceinline__ float quad_sum(const float (&totals)[2]) {
-  const bool is_odd = threadIdx.x % 2;
-  const float pair =
-      (is_odd ? totals[1] : totals[0]) + __shfl_xor_sync(~0u, is_odd ? totals[0] : totals[1], 1);
-  return pair + __shfl_xor_sync(~0u, pair, 2);
-}
-
-// A lane's inputs or gains for the next rounds. They load together, as a load that starts later
-// would queue behind the weights.
-struct Words {
-  static constexpr int MOST = 4096 / THREADS / sizeof(T) / SPAN, HELD_ROUNDS = !MOST ? 1
-                                                                               : ROUNDS < MOST
-                                                                                   ? ROUNDS
-                                                                                   : MOST;
-  static constexpr int HELD = HELD_ROUNDS * SPAN;
-#if K <= 2 * SPLIT * 256
-  using Held = float;
-#else
-  using Held = T;  // spares registers
-#endif
-  Lanes<Held, 8> words[HELD];
-
-  template <class Read>
-  __forceinline__ void fill(u32 step, Read read) {
-    EACH (i, HELD)
-      EACH (part, 8 / LANES) {
-        const u32 at = (step + i / SPAN * SPAN * SPLIT + i % SPAN) * STEP_FIELDS +
-                       threadIdx.x % 32 * 8 + part * LANES;
-        float lanes[LANES];
-        read(min(at, u32(K - LANES)) / LANES, lanes);
-        EACH (e, LANES) words[i].lanes[part * LANES + e] = convert<Held>(lanes[e]);
-      }
-  }
-
-  // Zeros from K on.
-  __forceinline__ void take(float (&out)[8], u32 step) {
-    EACH (e, 8) {
-      const u32 at = step * STEP_FIELDS + threadIdx.x % 32 * 8 + e / LANES * LANES;
-      out[e] = K % STEP_FIELDS == 0 || at < K ? widen(words[0].lanes[e]) : 0;
-    }
-    EACH (i, HELD - 1) words[i] = words[i + 1];
-  }
-};
-
-__forceinline__ float total(const float *parts) {
-  float sums[4] = {};
-  EACH (i, SPLIT) sums[i % 4] += parts[i];
-  return sums[0] + sums[1] + (sums[2] + sums[3]);
-}
-
-__forceinline__ void prefetch_step(const Args &a, Index top, u32 step) {
-  const u32 row = threadIdx.x % 32 / 2, at = step * STEP_BYTES + threadIdx.x % 2 * STEP_BYTES / 2;
-  if (top + row % TILE_OUTPUTS >= N || at >= ROW_BYTES) return;
-  prefetch((row < TILE_OUTPUTS ? WEIGHT : OTHER_WEIGHT) +
-           u64(top + row % TILE_OUTPUTS) * ROW_BYTES + at);
-  if (threadIdx.x % 2)
-    prefetch((const char *)(row < TILE_OUTPUTS ? SCALES : OTHER_SCALES) +
-             Scales::start(top, row, step));
-}
-
-constexpr int WARP_BYTES = RING_BYTES + DIGITS * DIGIT_BYTES, PARTS = SPLIT | 1;
-
-// A warp's items, in the order of round, turn and step, on their way through its ring.
-struct Stream {
-  const Args &a;
-  const u32 part, group;
-  char *const ring;
-  const Index begin = first_output(blockIdx.x), end = first_output(blockIdx.x + 1);
-  u32 stage = 0;
-  Item only;
-
-  __forceinline__ u32 step(u32 round) const { return (round * SPLIT + part) * SPAN; }
-  __forceinline__ u32 tile(u32 turn) const { return turn * GROUPS + group; }
-  __forceinline__ Index top(u32 turn) const { return begin + tile(turn) * TILE_OUTPUTS; }
-
-  template <class Visit>
-  __forceinline__ void locate(u32 item, Visit visit) const {
-    const u32 own = step(item / SPAN / WARP_TILES) + item % SPAN, turn = item / SPAN % WARP_TILES;
-    if (own < STEPS && top(turn) < end) visit(top(turn), own);
-  }
-
-  __forceinline__ void fetch(u32 item, u32 to) const {
-    locate(item, [&](Index top, u32 step) {
-      fetch_step(a, shared_address(ring) + to * STAGE_BYTES, top, step);
-    });
-    commit_copies();
-  }
-
-  // Uses the time until the input is there. Device memory gets more work as the ring fills.
-  __forceinline__ void work_ahead() {
-    if (STAGES < ITEMS) await_copies<STAGES / 2>();
-#pragma unroll 1
-    for (u32 item = STAGES; item < STAGES + 2 && item < ITEMS; item++)
-      locate(item, [&](Index top, u32 step) { prefetch_step(a, top, step); });
-    if (ITEMS == 1) only = read(0, 0, 0);
-  }
-
-  __forceinline__ Item read(u32 round, u32 turn, u32 i) {
-    const u32 item = (round * WARP_TILES + turn) * SPAN + i;
-    if (NEXT_ITEM > 0 && i == NEXT_ITEM % SPAN && item == NEXT_ITEM) start_next();
-    await_copies<STAGES == ITEMS ? 0 : STAGES - 1>();
-    __syncwarp();
-    const Item weights(ring + stage * STAGE_BYTES, top(turn), step(round) + i);
-    if (STAGES < ITEMS) __syncwarp(), fetch(item + STAGES, stage);
-    stage = stage + 1 < STAGES ? stage + 1 : 0;
-    return weights;
-  }
-
-  // Adds a round's products to `sums`, which has PARTS places for each row of the block's tiles.
-  __forceinline__ void multiply(u32 round, const Digits *digits, float *sums) {
-    const u32 lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (u32 turn = 0; turn < WARP_TILES; turn++) {
-      float totals[2] = {};
-      EACH (i, SPAN)
-        (ITEMS == 1 ? only : read(round, turn, i)).add_to(totals, digits[i], step(round) + i);
-      const float sum = quad_sum(totals);
-      float *own = sums + (tile(turn) * 16 + lane % 2 * 8 + lane / 4) * PARTS + part;
-      if (top(turn) < end && lane % 4 < 2) *own = round ? *own + sum : sum;
-    }
-  }
-};
-
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    thin_row(const __grid_constant__ Args a) {
-  extern __shared__ __align__(128) char shared[];
-  const u32 warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  float *squares = (float *)(shared + WARPS * WARP_BYTES), *sums = squares + PARTS;
-  Stream stream{a, warp % SPLIT, warp / SPLIT, shared + warp * WARP_BYTES};
-  Outputs outputs{a};
-  Words inputs, gains;
-  const auto read_gains = [&](u32 step) {
-    if (NORMED) gains.fill(step, [&](u32 at, float(&out)[LANES]) { read_gain(a, at, out); });
-  };
-  const auto read_inputs = [&](u32 step) {
-    inputs.fill(step, [&](u32 at, float(&out)[LANES]) { read_input(a, 0, at, out); });
-  };
-
-  if (NEXT_ITEM < 0) start_next();
-  if (!CONSTANT_WEIGHTS) await_only();
-#pragma unroll 1
-  for (int stage = 0; stage < STAGES; stage++) stream.fetch(stage, stage);
-  read_gains(stream.step(0));
-  outputs.read_biases();
-  stream.work_ahead();
-  if (CONSTANT_WEIGHTS) await_only();
-  if (NEXT_ITEM == 0) start_next();
-  outputs.read_addends();
-  read_inputs(stream.step(0));
-
-  float square_sum = 0;
-#pragma unroll 1
-  for (u32 round = 0; round < ROUNDS && stream.step(round) < STEPS; round++) {
-    const u32 step = stream.step(round);
-    if (Words::HELD_ROUNDS < ROUNDS && round && round % Words::HELD_ROUNDS == 0)
-      read_inputs(step), read_gains(step);
-    Digits digits[SPAN];
-    EACH (i, SPAN) {
-      float x[8], gain[8];
-      inputs.take(x, step + i);
-      if (NORMED) gains.take(gain, step + i);
-      EACH (e, NORMED * 8) square_sum += x[e] * x[e], x[e] *= gain[e];
-      digits[i].set(x, stream.ring + RING_BYTES);
-    }
-    const float all_squares = NORMED ? warp_combine<32>(square_sum, Sum()) : 0;
-    if (NORMED && !stream.group && threadIdx.x % 32 == 0) squares[stream.part] = all_squares;
-    stream.multiply(round, digits, sums);
-  }
-  if (NEXT_ITEM > 0) start_next();
-  __syncthreads();
-  outputs.finish([&](u32 tile, u32, u32 row) {
-    const float factor = NORMED ? rsqrtf(fmaf(total(squares), 1.f / K, EPSILON)) : 1;
-    return total(sums + (tile * 16 + row) * PARTS) * factor;
-  });
+extern "C" __global__ void __maxnreg__(REGISTERS) thin_row(const __grid_constant__ Args a) {
+  run_layer<Row>(a);
 }

@@ -1,7 +1,8 @@
 // Up to 16 rows times a packed or half-precision weight, as in a decoder's step.
 //
 // Floor: one pass over the weight, at 3 TB/s on an H100. For a small weight it is a launch and one
-// trip to L2, as the weight loads while the kernels before are still running.
+// trip to L2, as the weight loads while the kernels before are still running. Loading ahead to L2
+// gains little: what a prefetch leaves there reaches the multiprocessors at only 3.5 TB/s.
 #include "cuda/decoding.h"
 #include "cuda/kernel.h"
 #include "cuda/thin_tiling.h"
@@ -27,26 +28,40 @@ static ThinShape shape_of(Graph *g, const ThinLinear *layer, Sym *m) {
   const PackedWeight *w = layer->weights;
   int type_bits = dtype_bits(layer->x->dtype);
   ThinShape s = {.n = w->bytes->shape.dim[0]->value,
+                 .depth = guard_value(g, ir_dim(g, layer->x, -1)),
                  .row_bytes = row_bytes(w->bytes),
                  .block = w->block,
                  .blocks = w->scales ? w->scales->shape.dim[1]->value : 1,
                  .bits = (int)w->bits,
                  .scale_bits = w->scales ? type_bits : 0,
                  .rows = 1,
-                 .is_gated = layer->gating};
+                 .planes = layer->x->dtype == F32 ? 3 : 1,
+                 .is_gated = layer->gating,
+                 .is_normed = layer->is_normed};
   if (w->zeros) s.zero_bits = w->zeros->dtype == U8 ? s.bits : type_bits;
   while (guard_less(g, sym_int(g, s.rows), m)) s.rows = s.rows == 1 ? 4 : 2 * s.rows;
-  s.columns = s.rows * (layer->x->dtype == F32 ? 3 : 1);
   return s;
 }
 
-// The `data` of a leader's step.
-static const char leads;
+// The `data` of a thin layer's step.
+static const char leads, follows;
 
 static bool follows_leader(const Kernel *k) {
   const Schedule *schedule = k->s->schedule;
   return schedule->steps.count > 1 &&
          schedule->steps.items[schedule->steps.count - 2]->data == &leads;
+}
+
+int final_thin_result(const Schedule *schedule) {
+  const Step *last =
+      schedule->steps.count ? schedule->steps.items[schedule->steps.count - 1] : NULL;
+  if (!last || (last->data != &leads && last->data != &follows)) return -1;
+  FOR_EACH (operand, last->operands) {
+    const Buffer *buffer = operand->buffer;
+    if (buffer && buffer->place == IN_RESULT && buffer->written == schedule->steps.count)
+      return buffer->index;
+  }
+  return -1;
 }
 
 static void define_tiling(Kernel *k, const ThinShape *s, const ThinTiling *t) {
@@ -63,22 +78,22 @@ static void define_tiling(Kernel *k, const ThinShape *s, const ThinTiling *t) {
       {"BLOCK", t->block},
       {"RUN", common_divisor(t->block, t->step_fields)},
       {"GRID", t->grid},
-      {"WARPS", t->warps},
       {"TILES", t->tiles},
-      {"SPLIT", t->split},
+      {"GROUPS", t->groups},
       {"SPAN", t->span},
+      {"SPLIT", t->split},
       {"STEP_CHUNKS", t->step_chunks},
-      {"SCALE_PIECES", t->scales.pieces},
+      {"SCALE_PITCH", t->scales.pitch},
       {"SCALES_ALIGNED", t->scales.aligned},
-      {"ZERO_PIECES", t->zeros.pieces},
+      {"ZERO_PITCH", t->zeros.pitch},
       {"ZEROS_ALIGNED", t->zeros.aligned},
       {"STAGES", t->stages},
-      {"STAGE_BYTES", t->stage_bytes},
-      {"RING_BYTES", t->ring_bytes},
-      {"SLAB_STEPS", t->slab_steps},
-      {"INPUT_STRIDE", t->input_stride},
-      {"NEXT_ITEM", t->next_item},
-      {"RESIDENT", t->resident},
+      {"HAS_COPY_ENGINE", t->has_copy_engine},
+      {"FETCHERS", t->fetchers},
+      {"IN_FLIGHT", t->in_flight},
+      {"FIRST_IN_FLIGHT", t->first_in_flight},
+      {"NEXT_PIECE", t->next_piece},
+      {"REGISTERS", t->registers},
   };
   for (int i = 0; i < COUNT_OF(numbers); i++)
     kernel_define(k, numbers[i].name, "(%lld)", (long long)numbers[i].value);
@@ -113,9 +128,10 @@ static void build_thin_linear(Kernel *k) {
   Sym *m = shape_product(g, &node->shape, 0, ir_rank(node) - 1);
   ThinShape shape = shape_of(g, &layer, m);
   ThinTiling t = thin_tiling(k->target->gpu, &shape, follows_leader(k));
-  if (t.is_leader) k->step->data = &leads;
-  Sym *n = sym_int(g, shape.n), *depth = sym_int(g, guard_value(g, ir_dim(g, layer.x, -1)));
-  int lanes = kernel_lanes(k, depth, THIN_CHUNK_BYTES / dtype_size(node->dtype));
+  k->step->data = t.is_leader ? &leads : &follows;
+  Sym *n = sym_int(g, shape.n), *depth = sym_int(g, shape.depth);
+  int lanes =
+      kernel_lanes(k, depth, shape.bits == 8 ? 4 : THIN_CHUNK_BYTES / dtype_size(node->dtype));
   kernel_type(k, "T", node->dtype);
   kernel_type(k, "H", node->dtype == F16 ? F16 : BF16);
   kernel_size(k, "M", m);
@@ -135,7 +151,7 @@ static void build_thin_linear(Kernel *k) {
   define_tiling(k, &shape, &t);
   kernel_variant(k, (Variant){.name = t.is_single ? "thin_row" : "thin_linear",
                               .grid = {sym_int(g, t.grid)},
-                              .threads = 32 * t.warps,
+                              .threads = 32 * (t.split * t.groups + t.fetchers),
                               .shared_bytes = t.shared_bytes});
 }
 
