@@ -17,19 +17,21 @@ typedef struct {
   int split_from, least_slabs;
 } Tile;
 
-// For many tiles; for about one on each multiprocessor; and for few.
+// For many tiles; for about one on each multiprocessor; for few; and for so few and deep ones that
+// the largest clusters leave multiprocessors idle.
 typedef struct {
-  Tile large, medium, small;
+  Tile large, medium, small, narrow;
 } Tiles;
 
 static const Tiles hopper_half_tiles = {
     {128, 128, 8, 1, 2}, {128, 128, 8, 1, 1, 12, 3}, {64, 32, 4, 1, 2, 12, 3}};
 // A warpgroup that multiplies floats idles while it splits them, so each block has two.
 static const Tiles hopper_float_tiles = {.large = {128, 64, 8, 1, 2},
-                                         .small = {64, 64, 4, 2, 1, 8, 2}};
+                                         .small = {64, 64, 4, 2, 1, 8, 2},
+                                         .narrow = {64, 48, 4, 2, 1, 64, 2}};
 static const Tiles other_tiles = {.large = {128, 64, 4, 1, 2}, .small = {64, 32, 4, 2, 2}};
 
-enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8, LEAST_BROAD_DEPTH = 512 };
+enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8, LEAST_BROAD_USES = 256 };
 
 static bool accepts_product(const Target *target, Graph *g, Node *node) {
   (void)target;
@@ -138,6 +140,11 @@ static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
     add_tile(k, c, fitted(k, c, tiles->medium),
              sym_less(g, sym_int(g, multiprocessors / 4), count));
   }
+  if (tiles->narrow.rows && slab_count(k, c) >= tiles->narrow.split_from) {
+    Tile narrow = fitted(k, c, tiles->narrow);
+    Sym *clusters = sym_int(g, cluster_count(k, narrow, MOST_SPLIT) + 1);
+    add_tile(k, c, narrow, sym_less(g, tile_count(g, c, narrow), clusters));
+  }
   add_tile(k, c, fitted(k, c, tiles->small), sym_int(g, 1));
 }
 
@@ -178,9 +185,10 @@ static void build_product(Kernel *k) {
   kernel_define(k, "HOPPER", "%d", is_hopper(k));
   // Until the next convolution fills them in, the places that `chain_weights` has held.
   for (int i = 0; i < 2; i++) k->step->operands.items[i] = number_operand(sym_int(g, 0));
-  // A shallow one spends its time in the epilogue, which here another block hides.
+  // The broad kernel would wait for its inputs, unless it multiplies each by many weights.
   Sym *is_broad = suits_broad_conv(k->target, g, k->node);
-  if (c.depth >= LEAST_BROAD_DEPTH && !sym_is(is_broad, 0)) add_broad_variant(k, &c, is_broad);
+  if (c.depth / c.inputs * c.outputs >= LEAST_BROAD_USES && !sym_is(is_broad, 0))
+    add_broad_variant(k, &c, is_broad);
   const Tiles *hopper_tiles = dtype == F32 ? &hopper_float_tiles : &hopper_half_tiles;
   add_tiles(k, &c, is_hopper(k) ? hopper_tiles : &other_tiles);
 }
