@@ -12,7 +12,7 @@ HEADS = 3
 # Batch, queries and keys: few queries, then keys split among blocks, then a full GPU.
 SIZES = [(2, 15, 33), (1, 17, 129), (2, 2, 31), (3, 1, 1)]
 SIZES += [(2, 90, 200), (1, 130, 513), (1, 3, 300), (2, 700, 577), (2, 300, 256)] * ON_GPU
-SIZES += [(9, 90, 100), (40, 129, 128), (70, 64, 200), (50, 300, 77)] * ON_GPU
+SIZES += [(9, 90, 100), (40, 129, 128), (70, 64, 200), (50, 300, 77), (31, 130, 270)] * ON_GPU
 
 
 def attend(query, key, value, mask=0, heads=HEADS):

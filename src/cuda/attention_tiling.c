@@ -214,14 +214,20 @@ static void add_wide_turns(const Chooser *c, Sym *condition) {
 }
 
 // Blocks of one warpgroup finish soonest, if there is room for all splits that the keys call for.
+// They also waste the least on many sequences that end after a few tiles.
 static void add_narrow_turns(const Chooser *c, Sym *condition) {
-  const Turns t = {1, 64, 1};
+  const Turns t = {1, 64, 4};
   Sym *blocks = block_count(c, GROUP_QUERIES);
   for (int splits = 1; splits <= MOST_SPLITS; splits++) {
     Sym *pays = within(c, blocks, cluster_room(c, splits, 1));
     if (splits < MOST_SPLITS) pays = both(c, pays, within(c, c->work.keys, 2LL * t.tile * splits));
     add_turns(c, both(c, condition, pays), &t, splits, 1);
   }
+  if (c->work.is_causal) return;
+  condition = both(c, condition, within(c, c->work.keys, 7LL * t.tile));
+  condition = both(c, condition, exceeds(c, blocks, cluster_room(c, 1, 2)));
+  add_turns(c, both(c, condition, within(c, blocks, cluster_room(c, 1, 3))), &t, 1, 3);
+  add_turns(c, condition, &t, 1, t.resident);
 }
 
 // The keys are split if all blocks still run at once, and each gets a few tiles.

@@ -8,7 +8,7 @@
 #include "attention_groups.cuh"
 
 constexpr int ROWS = 16 * WARPS, GROUPS = WARPS / 4, AHEAD = STAGES - 2;
-static_assert(TILE <= 64 || !(MASKED && MASK_BY_KEY));
+static_assert(TILE <= 64 && AHEAD >= 2);
 
 using QueryTile = Tile<Query, ROWS>;
 
@@ -29,11 +29,13 @@ struct KeyMask {
   // Where the keys before `end` end without their padding of -inf.
   static __forceinline__ Index trim(const Args &a, const Place<ROWS> &at, Index end) {
     u32 last = 0;
-#pragma unroll 4
-    for (Index first = 0; first < end; first += 64) {
-      KeyMask mask;
-      mask.read(a, at, first);
-      if (mask.added[0] != -INFINITY || mask.added[1] != -INFINITY) last = first + 64;
+#pragma unroll 1
+    for (Index first = 0; first < end; first += 8 * 64) {
+      KeyMask masks[8];
+      EACH (i, 8) masks[i].read(a, at, first + 64 * i);
+      EACH (i, 8)
+        if (masks[i].added[0] != -INFINITY || masks[i].added[1] != -INFINITY)
+          last = first + 64 * (i + 1);
     }
     return min(end, Index(__reduce_max_sync(~0u, last)));
   }

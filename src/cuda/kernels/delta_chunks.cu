@@ -70,10 +70,7 @@ static_assert(sizeof(Handover) == HANDOVER_BYTES && sizeof(steps::Tile) <= sizeo
 struct Meeting {
   int name, threads;
 
-  // Unlike `sync_threads`, it lets the threads come from different places in the code.
-  __forceinline__ void wait() const {
-    asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-  }
+  __forceinline__ void wait() const { sync_threads(name, threads); }
 
   // Waits, and says whether any thread has given true.
   __forceinline__ bool any(u32 vote) const {
