@@ -3,6 +3,7 @@
 // thread holds eight neighbouring keys for two queries, and its scores are already in their places
 // as weights. Zero points come in as products with constant fragments.
 #include "mma.cuh"
+#include "powers.cuh"
 
 constexpr int STEPS = (SIZE + 31) / 32, VALUE_STEPS = (VALUE_SIZE + 31) / 32;
 constexpr int SUM_STRIDE = VALUE_STEPS * 32 + 1;
@@ -88,7 +89,7 @@ __forceinline__ void find_scores(const Args &a, const Place &at, const u32 (&que
 struct Statistics {
   float most = -INFINITY, total = 0;
 
-  __forceinline__ float base() const { return most == -INFINITY ? 0 : most; }
+  __forceinline__ float base() const { return base_of(most); }
   __forceinline__ void raise(float to) {
     const float before = most;
     most = fmaxf(most, to);
