@@ -108,3 +108,15 @@ def test_bad_input():
     assert_refused("InstanceNormalization", {"x": x, "w": three, "b": four}, "4 channels")
     assert_refused("GroupNormalization", {"x": x, "w": four, "b": four}, "3 groups", num_groups=3)
     assert_refused("LpNormalization", {"x": x}, "axis 3", axis=3)
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+def test_an_embedding_inside_a_norm_reports_a_bad_index_but_no_nan(random, rows):
+    table = normal(random, 50, 384)
+    table[7, 0] = np.nan
+    ids = np.arange(rows) % 50 + 5 * (rows < 50)
+    nodes = [node("Gather", "table ids", "x"), node("LayerNormalization", "x scale", "y")]
+    ours = check(nodes, [{"ids": ids}], constants={"table": table, "scale": normal(random, 384)})
+    ids[-1] = 77
+    with pytest.raises(Exception, match="77"):
+        ours.run(None, {"ids": ids})

@@ -13,7 +13,18 @@ struct Row : RowThread {
   __forceinline__ void load() {
     start_next();
     await_inputs_after(a, index | first);
+#ifdef CHECKS
+    bool has_nan = false;
+    EACH (i, HELD)
+      read_quietly(a, index, held_group(i), held[i]), has_nan |= held[i][0] != held[i][0];
+#pragma unroll 1
+    for (int i = 0; has_nan && i < HELD; i++) {
+      float again[LANES];
+      read(a, index, held_group(i), again);
+    }
+#else
     EACH (i, HELD) read(a, index, held_group(i), held[i]);
+#endif
   }
 
   // Calls visit(i, group, lanes) for each group of this thread; `i` is its place among those held.

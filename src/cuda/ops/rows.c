@@ -89,13 +89,32 @@ static void add_variants(Rows r, Sym *width) {
   add_variant(&r, NULL, LONG_THREADS, 0, 1);
 }
 
+static bool checks_inside(Kernel *k, const Node *node, NodeSet seen) {
+  if (is_stored(k->s, node) || AT(seen, node)) return false;
+  AT(seen, node) = true;
+  for (int i = 0; i < node->count; i++)
+    if (checks_inside(k, node->in[i], seen)) return true;
+  return node->op == OP_CHECK;
+}
+
+// A reader that may report keeps the compiler from sharing its work, such as an embedding's checks,
+// between the groups of a row. So a second one gives a NaN in place of the report.
+static void define_readers(Kernel *k, Node *x, Shape extents, int lanes) {
+  kernel_reader(k, "read", x, extents, lanes);
+  if (!checks_inside(k, x, (NodeSet)NEW_BY_NODE(k->g, bool))) return;
+  kernel_define(k, "CHECKS", "1");
+  kernel_define(k, "report(...)", "out[0] = __int_as_float(-1)");
+  kernel_reader(k, "read_quietly", x, extents, lanes);
+  text_add(&k->source, "#undef report\n");
+}
+
 static void build_rows(Kernel *k, const char *name, int lanes) {
   Graph *g = k->g;
   Node *x = k->node->in[0];
   Rows r = {k, name, shape_product(g, &x->shape, 0, ir_rank(x) - 1), lanes};
   Sym *width = ir_dim(g, x, -1);
   define_rows(r, sym_div(g, width, sym_int(g, lanes)));
-  kernel_reader(k, "read", x, SHAPE(r.rows, width), lanes);
+  define_readers(k, x, SHAPE(r.rows, width), lanes);
   kernel_writer(k, "write", SHAPE(r.rows, width), lanes);
   add_variants(r, width);
 }
