@@ -90,7 +90,17 @@ __forceinline__ void copy_box(u32 to, const TensorMap &map, int column, int row,
       : "memory");
 }
 
-// The same for a matrix whose rows the map reorders within runs of 32.
+// The same for data that L2 should give up before any other.
+__forceinline__ void copy_last_box(u32 to, const TensorMap &map, int column, int row, u32 barrier) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], policy;\n}" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+// As `copy_box`, for a matrix whose rows the map reorders within runs of 32.
 __forceinline__ void copy_reordered_box(u32 to, const TensorMap &map, int column, int row,
                                         u32 barrier) {
   asm volatile(

@@ -79,7 +79,11 @@ __forceinline__ void fetch(const Parameters &p, const Share &share, const Ring &
   const bool is_left = is_weight == SWAPPED;
   const u32 barrier = is_left ? ring.full() : ring.right_landed();
   barrier_expect(barrier, is_left ? LEFT_BYTES : RIGHT_BYTES);
-  const auto copy = STREAMS && is_weight ? copy_reordered_box : copy_box;
+  // A large input would push the addend out of L2.
+  const auto copy = !STREAMS    ? copy_box
+                    : is_weight ? copy_reordered_box
+                    : SUMMED    ? copy_last_box
+                                : copy_box;
   copy(is_left ? ring.left() : ring.right(), is_weight ? p.weight : p.input,
        (share.first_step + step) * TILE_K, is_weight ? share.edge : share.top, barrier);
 }
