@@ -33,8 +33,7 @@ def test_kernels_compile(driver, architecture):
     code += "print_encoder(); print_encoder('float16'); print_other_kernels()"
     steps = re.findall(r"^step ([a-z]+)", driver.run(code, STAND_IN_ARCHITECTURE=architecture), re.MULTILINE)
     layer = ["norm", "linear", "map", "attention", "linear", "norm", "linear", "linear", "norm"]
-    half = [*layer[:5], *layer[6:]] if architecture == 90 else layer  # which folds a norm
-    assert steps == [*layer, *half, "softmax", "matmul", "reduce"]
+    assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
 
 
 def test_float64_takes_our_kernels_even_without_enable_compile(driver):

@@ -7,7 +7,7 @@ from harness import F16, F64, ON_GPU, ints, node, normal, seeded
 from ml_dtypes import bfloat16
 from stand_in import StandIn
 
-EPSILON = 1e-6
+EPSILON, DEPTH = 1e-6, 264
 
 
 class Blocks:
@@ -17,7 +17,7 @@ class Blocks:
         self.random, self.nodes, self.constants = seeded("blocks"), [], {}
         self.width, self.dtype, self.is_flat, self.offset = width, dtype, is_flat, offset
         x = self.norm(self.given("x")) if is_post else self.given("x")
-        first = self.add(self.linear(self.given("h"), width, width), x)
+        first = self.add(self.linear(self.given("h"), DEPTH, width), x)
         normed = self.norm(first)
         inside = self.op("Relu", lambda x: np.maximum(x, 0), self.linear(normed, width, inner))
         second = self.add(normed if is_post else first, self.linear(inside, inner, width))
@@ -69,7 +69,7 @@ class Blocks:
 
     def feed(self, rows):
         """Rows take turns: plain, with a large mean, with an outlier near the end of float16, and small."""
-        x, h = (normal(self.random, 1, rows, self.width) for _ in range(2))
+        x, h = (normal(self.random, 1, rows, width) for width in (self.width, DEPTH))
         x[:, 1::4] += 50
         x[:, 2::4, 5] = 60000
         x[:, 3::4] *= 0.01
@@ -91,10 +91,11 @@ def errors(session, feed, expected):
 
 # Few rows split the depth, and many rows of a multiple of 32 columns stream.
 CASES = {
-    "post": ({"width": 200, "inner": 1544, "is_post": True}, 70),
+    "post": ({"width": 2056, "inner": 1032, "is_post": True}, 131),
     "post, large mean": ({"width": 224, "inner": 352, "is_post": True, "offset": 30}, 40001),
-    "pre": ({"width": 776, "inner": 2056}, 197),
+    "pre": ({"width": 776, "inner": 2056}, 341),
     "pre, many": ({"width": 800, "inner": 264, "is_flat": True}, 9001),
+    "post, widest": ({"width": 512, "inner": 2048, "is_post": True}, 8191),
     "bfloat16": ({"width": 384, "inner": 136, "is_post": True, "dtype": bfloat16}, 1500),
 }
 
@@ -113,15 +114,15 @@ def test_as_accurate_as_norms_that_stand_alone(case):
     assert usual[0] < 2e-2
 
 
-def print_norm_count(shows_norms=False, **arguments):
+def print_norm_count(rows=4096, shows_norms=False, **arguments):
     blocks = Blocks(64, 64, **arguments)
-    feed = blocks.feed(40)
+    feed = blocks.feed(rows)
     print(harness.lowered(blocks.model([feed], shows_norms), feed).count("step norm_rows"))
 
 
 @pytest.mark.parametrize(
     ("architecture", "counts"),
-    [(90, {"": 0, "is_post=True, is_flat=True": 1, "shows_norms=True": 2}), (80, {"": 2})],
+    [(90, {"": 0, "is_post=True, is_flat=True": 1, "shows_norms=True": 2, "rows=4095": 2}), (80, {"": 2})],
 )
 def test_which_norms_keep_a_kernel(tmp_path, architecture, counts):
     code = "from test_folded_norms import *\n" + "".join(f"print_norm_count({each})\n" for each in counts)

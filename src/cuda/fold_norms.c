@@ -78,6 +78,7 @@ static void study_norm(const Folder *f, Node *norm) {
   // The folded norm sees a rounded sum. Where the mean is large, that may cost no more than the
   // rounding that there is anyway: of a sum with other users, or of an addend that is a norm.
   if (sum->uses == 1 && bare(sum->addend)->op != OP_NORM) return;
+  if (guard_less(f->g, ir_size(f->g, norm), sym_int(f->g, LEAST_FOLDED))) return;
   AT(f->facts, norm).largest_gain = largest_gain(norm->in[1]);
   sum->norm = norm;
 }

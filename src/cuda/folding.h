@@ -14,6 +14,9 @@
 
 #include "cuda/kernel.h"
 
+// For fewer elements, a norm's own kernel costs no more than its share of the products.
+enum { LEAST_FOLDED = 1 << 18 };
+
 // It comes before the work on weights is hoisted.
 void fold_norms(Graph *g, const Target *target, Region *region);
 

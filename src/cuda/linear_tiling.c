@@ -44,7 +44,8 @@ static const Tile tiles[] = {{8, 64, true},
                              {128, 96, false, true},
                              {128, 128, false, true},
                              {128, 160, false, true},
-                             {128, 192, false, true}};
+                             {128, 192, false, true},
+                             {128, 256, false, true}};
 static const int splits[] = {1, 2, 3, 4, 6, 8};
 
 static int left_rows(const Tiling *t) { return t->is_swapped ? t->columns : t->rows; }
@@ -173,7 +174,7 @@ static void estimate_all(Choice *c, const Gpu *gpu, const Layer *layer) {
         lay_out(t, gpu, layer, 2 - i % 2);
   }
   for (int64_t rows = 8; rows <= LAST_COUNT; rows = next_count(rows)) {
-    if (rows < layer->least_rows) continue;
+    if (rows < min64(layer->least_rows, LAST_COUNT)) continue;
     double least = INFINITY;
     for (Candidate *each = c->candidates; each < c->candidates + c->candidate_total; each++)
       least = fmin(least, each->times[c->count_total] = estimate(&each->tiling, gpu, layer, rows));
@@ -196,9 +197,9 @@ static double loss_with(const Choice *c, const Candidate *candidate) {
   return loss;
 }
 
-static void choose(Choice *c, int most) {
+static void choose(Choice *c) {
   double loss = INFINITY;
-  for (int round = 0; round < most; round++) {
+  for (int round = 0; round < MOST_TILINGS; round++) {
     const Candidate *next = NULL;
     loss *= 0.998;  // a smaller gain is not worth a kernel
     for (const Candidate *each = c->candidates; each < c->candidates + c->candidate_total; each++) {
@@ -216,7 +217,7 @@ TilingRanges choose_tilings(Arena *arena, const Gpu *gpu, const Layer *layer) {
   Choice *c = calloc(1, sizeof *c);
   if (!c) arena_raise(arena, out_of_memory());
   estimate_all(c, gpu, layer);
-  choose(c, MOST_TILINGS - (layer->least_rows > 8));
+  choose(c);
   TilingRange found[MOST_COUNTS];
   int count = 0;
   for (const Count *each = c->counts, *last = each + c->count_total - 1; each <= last; each++)

@@ -35,7 +35,9 @@ __forceinline__ void help(const Args &a, u32 tiles, char *shared) {
 // A thread's part of a tile: LANES columns of each chunk, in two rows.
 struct Part {
   // By how many chunks the epilogue's loads run ahead. An addend's are made during the products.
-  static constexpr int AHEAD = SUMMED ? CHUNKS : sizeof(Kept) <= 48 ? 3 : 1;
+  static constexpr int AHEAD = SUMMED                              ? (CHUNKS <= 6 ? CHUNKS : 4)
+                               : sizeof(Kept) <= 48 && CHUNKS <= 6 ? 3
+                                                                   : 1;
   const u32 first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   const Share &share;
   Kept kept[CHUNKS][2];

@@ -97,6 +97,15 @@ static CUtensorMapDataType map_type(const Layer *layer) {
   return layer->is_exact ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
 }
 
+// Another kernel takes fewer rows of half precision, as far as it can, and fewer fold no norm.
+static int least_rows(Kernel *k, const Product *p) {
+  if (folds_norm(k))
+    return (int)(LEAST_FOLDED / (k->anchor->op == OP_SUMMED ? p->columns : p->depth)->value);
+  bool is_wide =
+      dtype_is_half(k->node->dtype) && guard_less(k->g, sym_int(k->g, MOST_THIN_ROWS), p->rows);
+  return is_wide ? MOST_THIN_ROWS + 1 : 0;
+}
+
 // The source for the kernels whose threads take up to `lanes` columns.
 static Text define_layer(Kernel *k, int lanes) {
   k->source = (Text){.arena = k->g->arena};
@@ -111,11 +120,12 @@ static void build_linear(Kernel *k) {
   Node *node = k->node;
   Product p = product_of(g, node);
   Plan *plan = NEW(g->arena, Plan, 1);
-  plan->layer = (Layer){p.columns->value, p.depth->value, dtype_size(node->in[0]->dtype),
-                        product_is_exact(k->target, node), folds_norm(k)};
-  // Another kernel takes fewer rows of half precision, as far as it can.
-  if (dtype_is_half(node->dtype) && guard_less(g, sym_int(g, MOST_THIN_ROWS), p.rows))
-    plan->layer.least_rows = MOST_THIN_ROWS + 1;
+  plan->layer = (Layer){p.columns->value,
+                        p.depth->value,
+                        dtype_size(node->in[0]->dtype),
+                        product_is_exact(k->target, node),
+                        folds_norm(k),
+                        least_rows(k, &p)};
   plan->input_pitch = ir_dim(g, stored_rows(node->in[0]), -1)->value;
   plan->type = map_type(&plan->layer);
   Step *step = kernel_library_step(k, NULL, launch_linear, plan);
