@@ -1,7 +1,7 @@
 """Each family of CUDA kernels on a tensor of more than 2^31 elements: it works, or is refused by name.
 
 The tensor repeats seven entries, whose results a small run gives. Every element is compared, on the GPU.
-That takes up to 14 GB, so these tests run only with ORT_MLX_SOAK set.
+That takes up to 15 GB, so these tests run only with ORT_MLX_SOAK set.
 """
 
 import os
@@ -12,7 +12,7 @@ from harness import F16, F32, I64, MICROSOFT, ints, model, node, normal, session
 from layers import Builder
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif("ORT_MLX_SOAK" not in os.environ, reason="needs 14 GB")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif("ORT_MLX_SOAK" not in os.environ, reason="needs 15 GB")]
 TOKENS, HEADS, IMAGE, ROW = (1024, 256), (4, 1024, 64), (64, 64, 64), (4096,)
 I8, U8 = np.int8, np.uint8
 
@@ -144,7 +144,7 @@ def test_more_than_2_to_the_31_elements(random, name):
     worst = b.op("ReduceMax", b.op("Flatten", distance), ints(1))
     feed = {"seven": seven["x"], "wanted": wanted, "which": np.arange(2**31 // np.prod(shape) + 9) % 7}
     proto = model([node("Gather", "seven which", "x"), *b.nodes], [feed], worst, b.constants, 23)
-    ours = session(proto, memory_limit_bytes="14GB")
+    ours = session(proto, memory_limit_bytes="15 GB")
     if name in REFUSED:
         with pytest.raises(Fail, match=rf"node '{y}'.*2\^31"):
             ours.run(None, feed)
