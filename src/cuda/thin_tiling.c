@@ -42,17 +42,24 @@ static int stages_of(const ThinTiling *t, int piece_bytes, int bytes) {
   return (int)min64(t->stages, max64(1, (bytes + piece_bytes / 2) / piece_bytes));
 }
 
+// Padding spreads the rows over the banks. With one chunk none collide, but copies that land across
+// sectors of 32 bytes cost device memory up to a twentieth of its speed.
+static int row_padding(const ThinShape *s) {
+  return THIN_CHUNK_BYTES * (!is_streamed(s) ? 1 : s->bits == 16 ? 4 : 2);
+}
+
 static bool plan_ring(const ThinShape *s, Share share, ThinTiling *t) {
   t->scales = plan_strip(s, t, s->scale_bits);
   t->zeros = plan_strip(s, t, s->zero_bits);
-  int pitch = (t->split * t->step_chunks + 1) * THIN_CHUNK_BYTES;
-  int stage = t->groups * THIN_TILE_ROWS * (pitch + t->scales.pitch + t->zeros.pitch) + 16;
+  int round_bytes = t->split * t->step_chunks * THIN_CHUNK_BYTES;
+  t->pitch = round_bytes + row_padding(s);
+  int stage = t->groups * THIN_TILE_ROWS * (t->pitch + t->scales.pitch + t->zeros.pitch) + 16;
   int fixed = t->split * t->groups * (t->is_single ? DIGIT_BYTES : 0) +
               t->split * s->rows * (t->tiles * THIN_TILE_ROWS + 5) * (int)sizeof(float);
   t->stages = (int)min64(pieces(t), (share.shared_bytes - fixed) / stage);
   t->shared_bytes = fixed + t->stages * stage;
   t->fetchers = t->has_copy_engine && (is_streamed(s) || t->stages < pieces(t)) ? FETCHERS : 0;
-  int piece = (int)(stage * s->row_bytes / t->rounds / (pitch - THIN_CHUNK_BYTES));  // on average
+  int piece = (int)(stage * s->row_bytes / t->rounds / round_bytes);  // on average
   t->first_in_flight = stages_of(t, piece, FIRST_BYTES_IN_FLIGHT);
   t->in_flight = stages_of(t, piece, BYTES_IN_FLIGHT);
   t->next_piece = (int)max64(0, pieces(t) - 1 - LEAD_BYTES / piece);
@@ -76,7 +83,8 @@ static bool plan_registers(const ThinShape *s, Share share, ThinTiling *t) {
   t->registers = thread_registers(s, share, t);
   int step = t->is_single ? 18 : t->step_fields / 8 * s->planes * column_tiles(s);
   int fitting = (t->registers - WORKING_REGISTERS - 2 * t->step_chunks) / step;
-  t->span = (int)max64(1, min64(min64(fitting, t->rounds), s->bits == 16 ? 4 : 2));
+  int most_span = !t->is_single && !is_streamed(s) ? 1 : s->bits == 16 ? 4 : 2;
+  t->span = (int)max64(1, min64(min64(fitting, t->rounds), most_span));
   return fitting > 0 || t->step_chunks == least_chunks(s, t);
 }
 

@@ -23,6 +23,7 @@ typedef struct ThinTiling {
   bool has_copy_engine;
   int64_t grid, block;
   int tiles, groups, split, span, step_chunks, step_fields, rounds, turns;
+  int pitch;  // of the weight's rows in shared memory
   ThinStrip scales, zeros;
   int stages, fetchers, first_in_flight, in_flight, shared_bytes, registers;
   int next_piece;  // whose fetchers let the next kernel start; without any, it starts at once

@@ -101,7 +101,8 @@ struct Ring {
   }
 
   // Lets that piece's stage be filled again. It comes after the item's products are stored: nothing
-  // else would keep the arrival from overtaking the loads.
+  // else would keep the arrival from overtaking the loads. One lane arrives for its warp, as that
+  // is faster; racecheck then reports the other lanes' loads.
   __forceinline__ void release() {
     const u32 stage = next.stage, piece = next.lap * STAGES + stage;
     next.advance();

@@ -21,8 +21,6 @@ constexpr int STEPS = (K + STEP_FIELDS - 1) / STEP_FIELDS, ROUNDS = (STEPS + SPL
 constexpr int TURNS = (TILES + GROUPS - 1) / GROUPS, PIECES = ROUNDS * TURNS;
 constexpr int TILE_OUTPUTS = GATED ? 8 : 16;
 
-// Rows lie an odd number of chunks apart, which spreads them over the banks.
-constexpr int PITCH = SPLIT * STEP_BYTES + 16;
 constexpr int TILE_BYTES = 16 * (PITCH + SCALE_PITCH + ZERO_PITCH);
 
 // Of one of the block's tiles. The blocks take turns, so together they read one stretch of memory.

@@ -83,6 +83,7 @@ static void define_tiling(Kernel *k, const ThinShape *s, const ThinTiling *t) {
       {"SPAN", t->span},
       {"SPLIT", t->split},
       {"STEP_CHUNKS", t->step_chunks},
+      {"PITCH", t->pitch},
       {"SCALE_PITCH", t->scales.pitch},
       {"SCALES_ALIGNED", t->scales.aligned},
       {"ZERO_PITCH", t->zeros.pitch},
