@@ -1,10 +1,10 @@
 #include "cuda/attention_tiling.h"
 
+#include "cuda/hopper.h"
+
 enum { WARP_QUERIES = 16, GROUP_WARPS = 4, GROUP_QUERIES = GROUP_WARPS * WARP_QUERIES };
 enum { ONES_BYTES = 2048, BARRIERS_BYTES = 1024, STAGES = 4, MOST_SPLITS = 4 };
 enum { SHORT_KEYS = 128, LONG_KEYS = 256, VERY_LONG_KEYS = 1024 };
-// The shared memory of a multiprocessor of Hopper, and what it keeps back for each block.
-enum { HOPPER_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10 };
 
 typedef struct {
   Kernel *k;
@@ -33,14 +33,11 @@ static Sym *block_count(const Chooser *c, int queries) {
   return sym_mul(c->g, c->work.heads, tile_count(c, queries));
 }
 
-// The most that each of so many blocks on a multiprocessor can have.
-static int share_bytes(int blocks) { return HOPPER_BYTES / blocks - RESERVED_BYTES; }
-
 // Blocks that start early crowd on the multiprocessors that the kernel before leaves first. So each
 // claims too much memory for more than `crowd` to share one, which saves up to 2 us.
 static void add_spread(const Chooser *c, Variant variant, int crowd) {
   if (c->gpu->architecture == 90) {
-    variant.shared_bytes = (int)max64(variant.shared_bytes, share_bytes(crowd + 1) + 1024);
+    variant.shared_bytes = (int)max64(variant.shared_bytes, shared_room(c->gpu, crowd + 1) + 1024);
     variant.most_shared_bytes = (int)c->gpu->shared_bytes;
   }
   kernel_variant(c->k, variant);
@@ -79,9 +76,9 @@ static void shrink(Split *s) {
 
 // It leaves room for the next kernel to start beside it. One run that does not fit is left out.
 static void add_split(const Chooser *c, Sym *condition, Split s) {
-  enum { UNLIMITED = 32 };
+  enum { UNLIMITED = 32, HALF_OF_HOPPER = 113 << 10 };
   if (!s.warps) s.warps = 8;
-  while (split_bytes(c, &s) > min64(c->gpu->shared_bytes, share_bytes(2))) {
+  while (split_bytes(c, &s) > min64(c->gpu->shared_bytes, HALF_OF_HOPPER)) {
     if (s.is_one_run) return;
     shrink(&s);
   }
@@ -106,9 +103,8 @@ static void add_short(const Chooser *c, int tile) {
   int bytes = (2 * GROUP_QUERIES + tile) * c->key_bytes + (GROUP_QUERIES + tile) * c->value_bytes +
               ONES_BYTES + tile * (int)sizeof(float);
   int floats = tile + c->value_bytes / 2;  // of a query, in registers
-  int resident = (int)min64(HOPPER_BYTES / (bytes + RESERVED_BYTES), floats <= 128   ? 4
-                                                                     : floats <= 272 ? 3
-                                                                                     : 2);
+  int resident = floats <= 128 ? 4 : floats <= 272 ? 3 : 2;
+  while (resident > 1 && bytes > shared_room(c->gpu, resident)) resident--;
   if (resident < 2) return;
   int multiprocessors = c->gpu->multiprocessors;
   Sym *room = sym_div(g, sym_int(g, (int64_t)resident * multiprocessors), c->work.heads);
@@ -173,7 +169,8 @@ static void add_turns(const Chooser *c, Sym *condition, const Turns *t, int spli
   variant.grid[1] = sym_int(c->g, splits);
   variant.cluster[0] = variant.cluster[2] = splits > 1;
   variant.cluster[1] = splits;
-  if (splits == 1 || variant.shared_bytes <= share_bytes(crowd)) add_spread(c, variant, crowd);
+  if (splits == 1 || variant.shared_bytes <= shared_room(c->gpu, crowd))
+    add_spread(c, variant, crowd);
 }
 
 // Two blocks share a tile with many keys and one with few, if each has a multiprocessor to itself.

@@ -1,7 +1,5 @@
 #include "cuda/hopper.h"
 
-enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
-
 Status encode_boxes(CUtensorMap *out_map, uint64_t address, Boxes b) {
   cuuint64_t sizes[] = {b.row_bytes / b.element_bytes, b.rows, 4, 4, b.rows / 32};
   cuuint32_t box[] = {b.box_bytes / b.element_bytes, b.box_rows, 4, 4, b.box_rows / 32};

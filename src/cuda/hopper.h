@@ -1,4 +1,4 @@
-// What the host's side of Hopper's product kernels shares.
+// What the host's side of the kernels for tensor cores shares.
 #pragma once
 
 #include "cuda/driver.h"
@@ -15,6 +15,8 @@ typedef struct Boxes {
 } Boxes;
 
 MUST_USE Status encode_boxes(CUtensorMap *out_map, uint64_t address, Boxes boxes);
+
+enum { RESERVED_BYTES = 1024 };  // of shared memory, by the driver for each block
 
 // The shared memory of each of `blocks` blocks that share a multiprocessor.
 int shared_room(const Gpu *gpu, int blocks);

@@ -13,12 +13,10 @@ typedef struct KernelOp {
   bool (*accepts)(const Target *target, Graph *g, Node *node);
   void (*build)(Kernel *k);
   // Bit sets of operands. Others are computed inside the kernel, by kernel_reader, where that pays.
-  uint32_t in_memory;  // dense, and aligned to 16 bytes
-  uint32_t
-      read_often;  // each element is read many times, so little more than a view is computed inside
-  bool has_epilogue;  // it stores by kernel_writer, so elementwise nodes after it join the kernel
-  bool
-      turns_result;  // it writes single elements if need be, so any transpose after those joins too
+  uint32_t in_memory;   // dense, and aligned to 16 bytes
+  uint32_t read_often;  // many times over, so little more than a view is computed inside
+  bool has_epilogue;    // it stores by kernel_writer, so elementwise nodes after it join the kernel
+  bool turns_result;    // it can write single elements, so a transpose after those joins too
 } KernelOp;
 
 const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node);  // or NULL

@@ -2,8 +2,9 @@
 #include "cuda/thin_tiling.h"
 
 #include "base/arena.h"
+#include "cuda/hopper.h"
 
-enum { LEAST_STAGES = 3, FETCHERS = 2, DIGIT_BYTES = 960, RESERVED_BYTES = 1024 };
+enum { LEAST_STAGES = 3, FETCHERS = 2, DIGIT_BYTES = 960 };
 // A weight of this size takes longer to load than the kernels ahead of it leave it time for.
 enum { STREAMING_BYTES = 6 << 20 };
 // For each multiprocessor: what is on its way from device memory at first and later on, and what
@@ -143,7 +144,7 @@ ThinTiling thin_tiling(const Gpu *gpu, const ThinShape *s, bool follows_leader) 
       .grid = min64(tiles, waves * gpu->multiprocessors)};
   t.tiles = (int)ceil_div(tiles, t.grid);
   bool leads = t.tiles > 1 && !follows_leader;
-  int half = (gpu->shared_bytes - RESERVED_BYTES) / 2 + (leads ? RESERVED_BYTES : -RESERVED_BYTES);
+  int half = shared_room(gpu, 2) + (leads ? RESERVED_BYTES : -RESERVED_BYTES);
   // Before Hopper no kernel starts early, so none needs the other half.
   if (t.has_copy_engine) search(s, (Share){half, 2}, &t, &least);
   int64_t beside_others = least;

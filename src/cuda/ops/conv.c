@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "cuda/convolution.h"
+#include "cuda/hopper.h"
 #include "ir/fused_conv.h"
 
 typedef struct {
@@ -62,18 +63,13 @@ static Sym *tile_count(Graph *g, const Geometry *c, Tile tile) {
                    ceil_div(c->outputs, tile.columns) * c->groups);
 }
 
-static int room_of(const Kernel *k, int resident) {
-  enum { RESERVED_BYTES = 1024 };
-  return (k->target->gpu->shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES;
-}
-
 static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
   enum { BARRIER_BYTES = 16, TILE_ALIGNMENT = 1024 };
   int stage_bytes = (tile.rows + tile.columns) * SLAB_BYTES;
   int low_bytes = is_hopper(k) && k->node->dtype == F32 ? 2 * tile.columns * SLAB_BYTES : 0;
   int row_bytes = (tile.columns + 8) * (int)sizeof(float);
   int inbox_bytes = tile.split_from ? BARRIER_BYTES + (tile.rows + MOST_SPLIT) * row_bytes : 0;
-  int room = (room_of(k, tile.resident) - inbox_bytes) / tile.teams - low_bytes;
+  int room = (shared_room(k->target->gpu, tile.resident) - inbox_bytes) / tile.teams - low_bytes;
   int64_t fitting = min64(max64(room / stage_bytes, 2), MOST_STAGES);
   int stages = (int)min64(fitting, ceil_div(slab_count(k, c), tile.teams));
   int team_bytes =
@@ -94,7 +90,8 @@ static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
 // Has each block take a multiprocessor to itself. Blocks that start while the kernel before still
 // runs would otherwise crowd onto the multiprocessors that it left idle.
 static Variant alone(const Kernel *k, Variant variant) {
-  variant.shared_bytes = (int)max64(variant.shared_bytes, room_of(k, 2) + SLAB_BYTES);
+  variant.shared_bytes =
+      (int)max64(variant.shared_bytes, shared_room(k->target->gpu, 2) + SLAB_BYTES);
   return variant;
 }
 
