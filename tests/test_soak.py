@@ -36,7 +36,8 @@ def small_encoder(random):
 
 def many_shapes():
     random = seeded("shapes")
-    ours, count = session(small_encoder(random)), 1000 * LENGTH
+    # On a GPU the process grows once by 2 MB, later than a warm-up of 250 shapes.
+    ours, count = session(small_encoder(random)), 1000 * max(LENGTH, 3 if ON_GPU else 1)
     shapes = random.permutation([(1 + i % 100, 1 + i // 100) for i in range(count + count // 4)])
     for _ in range(3):
         ours.run(None, layers.tokens(random, *shapes.max(0)))
