@@ -51,7 +51,9 @@ __forceinline__ auto finished(const Args &a, Index row, Index group, const Kept 
 // The thread has up to COUNT rows of the tile: every `stride`-th from `first`, below `end`. It
 // computes BATCH of them before it stores any, so that their loads overlap. For that they take no
 // branch: a row past the end repeats the first of its batch.
-template <int COUNT, int BATCH = COUNT <= 6 ? COUNT : COUNT % 4 && COUNT % 3 == 0 ? 3 : 4>
+template <int COUNT, int BATCH = COUNT <= 6                    ? COUNT
+                                 : COUNT % 4 && COUNT % 3 == 0 ? 3
+                                                               : 4>
 struct Rows {
   Index top, group;
   u32 first, stride, end;
