@@ -178,13 +178,25 @@ def norm(b, x, y):
     def gain(axis=-1):
         return whole(b, b.fixed(x, axis))
 
+    def skipped():
+        """The CPU provider also repeats a skip of another batch size, which the operator does not allow."""
+        result = b.ms("SkipLayerNormalization", x, y, gain(), gain(), epsilon=0.01)
+        for whole_batch, skip in zip(b.values[x].arrays, b.values[y].arrays, strict=True):
+            need(skip.ndim < 3 or len(skip) in (1, len(whole_batch)))
+        return result
+
+    def grouped():
+        """The CPU provider's sums over larger groups are further off than we allow ours to be."""
+        need(all(np.prod(each.shape[1:]) <= 100_000 for each in b.values[x].arrays))
+        return op("GroupNormalization", x, gain(1), gain(1), num_groups=pick(1, 2, 4), epsilon=0.1)
+
     return pick(
         lambda: op(pick("Softmax", "LogSoftmax"), tamed(b, x), axis=pick(-1, axis_of(b, x))),
         lambda: op("LayerNormalization", x, gain(), gain(), epsilon=0.01),
         lambda: op("RMSNormalization", x, gain(), epsilon=0.01),
-        lambda: b.ms("SkipLayerNormalization", x, y, gain(), gain(), epsilon=0.01),
+        skipped,
         lambda: op("InstanceNormalization", x, gain(1), gain(1), epsilon=0.1),
-        lambda: op("GroupNormalization", x, gain(1), gain(1), num_groups=pick(1, 2, 4), epsilon=0.1),
+        grouped,
         lambda: op("BatchNormalization", x, gain(1), gain(1), gain(1), np.abs(gain(1)) + 1),
     )()
 
