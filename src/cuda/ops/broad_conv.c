@@ -7,6 +7,7 @@
 
 #include "cuda/convolution.h"
 #include "cuda/fusion.h"
+#include "cuda/hopper.h"
 #include "cuda/launch.h"
 #include "cuda/product.h"
 
@@ -81,12 +82,11 @@ static Status launch_broad_conv(Launch *launch, const Step *step, uint64_t *word
     CUtensorMap weight;
     uint64_t args[1 + MAX_OPERANDS];
   } parameters;
-  const cuuint64_t sizes[] = {w->depth, w->filters}, stride = w->depth * sizeof(float);
-  const cuuint32_t box[] = {SLAB, w->job_filters}, steps[] = {1, 1};
-  TRY(CU(cuTensorMapEncodeTiled, &parameters.weight, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2,
-         device_pointer(words[w->weight_word]), sizes, &stride, box, steps,
-         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  int64_t row_bytes = w->depth * (int64_t)sizeof(float);
+  TRY(encode_boxes(
+      &parameters.weight, words[w->weight_word],
+      (Boxes){CU_TENSOR_MAP_DATA_TYPE_FLOAT32, sizeof(float), w->filters, row_bytes, row_bytes,
+              w->job_filters, SLAB * sizeof(float), CU_TENSOR_MAP_L2_PROMOTION_L2_128B}));
   memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
   unsigned blocks = (unsigned)sym_eval(variant->grid[0], launch->bindings);
   return launch_kernel(launch, variant, (unsigned[]){blocks, 1, 1}, &parameters);
