@@ -65,9 +65,7 @@ static Node *store_turn(Rewriter *r, Node *node) {
   if (transpose != ir_move_axis(g, transpose->in[0], axis, -1)) return NULL;
   Node *turned = ir_node(g, &(Node){OP_NATIVE, rows->dtype, transpose->shape, 1, transpose->in,
                                     .attrs.native = {NATIVE_TURN, 0, {axis}}});
-  Node **operands = arena_copy(g->arena, node->in, node->count * sizeof(Node *));
-  operands[0] = ir_reshape(g, turned, rows->shape);
-  return ir_rebuild(g, node, operands);
+  return ir_rebuild_on(g, node, ir_reshape(g, turned, rows->shape));
 }
 
 static bool are_like_parts(const Node *a, const Node *b) {

@@ -171,9 +171,8 @@ static void replace_sum(const Folder *f, Node *sum) {
 }
 
 static void replace_product(const Folder *f, Node *product) {
-  Node **in = arena_copy(f->g->arena, product->in, product->count * sizeof(Node *));
-  in[0] = normed(f, bare(in[0]), in[0]->shape, in[1]);
-  AT(f->replacements, product) = ir_rebuild(f->g, product, in);
+  Node *x = normed(f, bare(product->in[0]), product->in[0]->shape, product->in[1]);
+  AT(f->replacements, product) = ir_rebuild_on(f->g, product, x);
 }
 
 void fold_norms(Graph *g, const Target *target, Region *region) {

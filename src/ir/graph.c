@@ -125,6 +125,12 @@ Node *ir_rebuild(Graph *g, const Node *node, Node **operands) {
   return ir_node(g, &proto);
 }
 
+Node *ir_rebuild_on(Graph *g, const Node *node, Node *first) {
+  Node **operands = arena_copy(g->arena, node->in, node->count * sizeof(Node *));
+  operands[0] = first;
+  return ir_rebuild(g, node, operands);
+}
+
 Region *node_region(const Node *node) { return node->op == OP_LOOP ? node->attrs.loop.body : NULL; }
 
 NodeList region_order(Graph *g, const Region *region) { return region_order_from(g, region, 0); }

@@ -243,6 +243,7 @@ _Noreturn void ir_refuse(Graph *g, const char *format, ...) PRINTF(2, 3);
 Node *ir_node(Graph *g, const Node *proto);
 // `node` on other operands of the same types.
 Node *ir_rebuild(Graph *g, const Node *node, Node **operands);
+Node *ir_rebuild_on(Graph *g, const Node *node, Node *first);  // the other operands stay
 
 // ---- Shapes
 
