@@ -31,7 +31,6 @@ typedef struct {
   int cost, scalar_nodes;
   bool reads_memory;
   bool decodes;  // it takes bytes to floats, with single numbers
-  int uses;
   // Through elementwise nodes and reshapes that keep the size:
   Node *anchor;  // if each of them has one use
   int steps;     // from there
@@ -43,7 +42,7 @@ typedef struct {
   Scheduler *s;
   BY_NODE(Demand) demands;
   BY_NODE(Past) pasts;
-  NodeCounts weights;
+  NodeCounts uses, weights;
   int next_index;
 } Placer;
 
@@ -124,7 +123,7 @@ static void estimate_cost(Placer *p, const Node *node, Past *past) {
 
 // The anchor that leads to `node` and to nothing else, or NULL.
 static Node *anchor_behind(const Placer *p, const Node *node) {
-  return AT(p->pasts, node).uses == 1 ? AT(p->pasts, node).anchor : NULL;
+  return AT(p->uses, node) == 1 ? AT(p->pasts, node).anchor : NULL;
 }
 
 static void study(Placer *p, Node *node) {
@@ -214,8 +213,7 @@ static void take_inside(Placer *p, Node *node) {
 static bool owns_factors(const Placer *p, const Node *product) {
   for (int side = 0; side < 2; side++) {
     const Node *x = product->in[side];
-    if (AT(p->pasts, x).uses > 1 || (x->op == OP_SUB && AT(p->pasts, x->in[0]).uses > 1))
-      return false;
+    if (AT(p->uses, x) > 1 || (x->op == OP_SUB && AT(p->uses, x->in[0]) > 1)) return false;
   }
   return true;
 }
@@ -372,10 +370,8 @@ void place_nodes(Scheduler *s, const Region *region, NodeList order) {
   Placer p = {.s = s,
               .demands = NEW_BY_NODE(s->g, Demand),
               .pasts = NEW_BY_NODE(s->g, Past),
+              .uses = count_uses(s->g, region, order),
               .weights = NEW_BY_NODE(s->g, int)};
-  FOR_EACH (node, order)
-    for (int i = 0; i < (*node)->count; i++) AT(p.pasts, (*node)->in[i]).uses++;
-  FOR_EACH (result, region->results) AT(p.pasts, *result).uses++;
   FOR_EACH (node, order) study(&p, *node);
   FOR_EACH (result, region->results) {
     force(&p, *result);

@@ -35,3 +35,11 @@ void *node_entry(NodeTable *table, const Node *node) {
   }
   return page->entries + node->id % NODES_PER_PAGE * table->entry_bytes;
 }
+
+NodeCounts count_uses(Graph *g, const Region *region, NodeList order) {
+  NodeCounts uses = NEW_BY_NODE(g, int);
+  FOR_EACH (node, order)
+    for (int i = 0; i < (*node)->count; i++) AT(uses, (*node)->in[i])++;
+  FOR_EACH (result, region->results) AT(uses, *result)++;
+  return uses;
+}

@@ -31,3 +31,6 @@ typedef BY_NODE(int) NodeCounts;
 
 NodeTable *node_table(Graph *g, size_t entry_bytes);
 void *node_entry(NodeTable *table, const Node *node) __attribute__((returns_nonnull));
+
+// How often each node is an operand in `order`, or a result of the region.
+NodeCounts count_uses(Graph *g, const Region *region, NodeList order);

@@ -27,12 +27,8 @@ static int overwritten_arg(const Region *region, NodeCounts users, const Node *n
 }
 
 const int *overwritten_args(Graph *g, const Region *region) {
-  NodeList order = region_order(g, region);
-  NodeCounts users = NEW_BY_NODE(g, int);
+  NodeCounts users = count_uses(g, region, region_order(g, region));
   int *args = NEW(g->arena, int, region->results.count);
-  FOR_EACH (node, order)
-    for (int i = 0; i < (*node)->count; i++) AT(users, (*node)->in[i])++;
-  FOR_EACH (result, region->results) AT(users, *result)++;
   for (int i = 0; i < region->results.count; i++)
     args[i] = overwritten_arg(region, users, region->results.items[i]);
   return args;
