@@ -10,6 +10,11 @@ const OnnxAttr *onnx_attr(const OnnxNode *node, const char *name) {
   return NULL;
 }
 
+int64_t onnx_int(const OnnxNode *node, const char *name, int64_t otherwise) {
+  const OnnxAttr *attr = onnx_attr(node, name);
+  return attr && attr->type == ATTR_INT ? attr->ints[0] : otherwise;
+}
+
 Value tensor_value(Graph *g, Node *node) {
   return (Value){VALUE_TENSOR, 1, arena_copy(g->arena, &node, sizeof(Node *))};
 }

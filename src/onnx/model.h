@@ -81,6 +81,7 @@ typedef struct OnnxModel {
 } OnnxModel;
 
 const OnnxAttr *onnx_attr(const OnnxNode *node, const char *name);  // or NULL
+int64_t onnx_int(const OnnxNode *node, const char *name, int64_t otherwise);
 
 static inline OnnxValue *onnx_value(const OnnxValues *values, int index) {
   return index < values->count ? values->items[index] : NULL;

@@ -21,8 +21,7 @@ static const OnnxOp *find_row(const OnnxNode *node, bool any_version) {
 const OnnxOp *onnx_find_op(const OnnxNode *node) { return find_row(node, false); }
 
 bool store_outputs_first(const OnnxNode *node, int rank, int64_t *out_perm) {
-  const OnnxAttr *transposed = onnx_attr(node, "transB");
-  out_perm[0] = !(transposed && transposed->type == ATTR_INT && transposed->ints[0]);
+  out_perm[0] = !onnx_int(node, "transB", 0);
   out_perm[1] = !out_perm[0];
   return rank == 2;
 }

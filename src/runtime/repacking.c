@@ -2,11 +2,6 @@
 
 #include "onnx/storage_types.h"
 
-static int64_t int_attr(const OnnxNode *node, const char *name, int64_t otherwise) {
-  const OnnxAttr *attr = onnx_attr(node, name);
-  return attr && attr->type == ATTR_INT ? attr->ints[0] : otherwise;
-}
-
 static bool is_signed(const OnnxTensor *tensor) { return dtype_carrier(tensor->dtype) == I8; }
 
 bool repacking_of(const OnnxNode *dequantize, const OnnxNode *product, Repacking *out_repacking) {
@@ -17,10 +12,10 @@ bool repacking_of(const OnnxNode *dequantize, const OnnxNode *product, Repacking
   if (!tensor || tensor->rank != 2 || !tensor->bytes || dtype_bits(tensor->dtype) > 8 ||
       tensor->dtype == BOOL || storage_is_float(tensor->dtype))
     return false;
-  int depth_axis = int_attr(product, "transB", 0) != 0;
-  int64_t block = int_attr(dequantize, "block_size", 0), depth = tensor->dims[depth_axis];
+  int depth_axis = onnx_int(product, "transB", 0) != 0;
+  int64_t block = onnx_int(dequantize, "block_size", 0), depth = tensor->dims[depth_axis];
   if (block < 0 || block % BLOCK_UNIT ||
-      (block && (int_attr(dequantize, "axis", 1) & 1) != depth_axis))
+      (block && (onnx_int(dequantize, "axis", 1) & 1) != depth_axis))
     return false;
   int64_t fields = (int64_t)align_up(depth, packed_block(block, depth));
   *out_repacking = (Repacking){tensor, depth_axis, tensor->dims[!depth_axis],
