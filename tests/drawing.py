@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
-from harness import F16, F32, MICROSOFT, graph, model, node, tensor
+from harness import F16, F32, graph, model, node, tensor
 from layers import Builder
 
 import onnx
@@ -89,9 +89,6 @@ class Drawing(Builder):
         self.nodes.append(node(kind, " ".join(names), " ".join(outputs), **attributes))
         self.compute(self.nodes[-1])
         return outputs[0] if results == 1 else outputs
-
-    def ms(self, kind, *operands, **attributes):
-        return self.op(kind, *operands, domain=MICROSOFT, **attributes)
 
     def compute(self, given):
         wide = onnx.NodeProto.FromString(given.SerializeToString())

@@ -1,7 +1,7 @@
 """Pieces of transformers, spelled out as exporters write them."""
 
 import numpy as np
-from harness import F32, I64, ints, model, node, normal
+from harness import F32, I64, MICROSOFT, ints, model, node, normal
 
 
 class Builder:
@@ -13,6 +13,9 @@ class Builder:
         names = [each if isinstance(each, str) else self.constant(each) for each in operands]
         self.nodes.append(node(kind, " ".join(names), f"v{len(self.nodes)}", **attributes))
         return self.nodes[-1].output[0]
+
+    def ms(self, kind, *operands, **attributes):
+        return self.op(kind, *operands, domain=MICROSOFT, **attributes)
 
     def constant(self, value):
         name = f"c{len(self.constants)}"

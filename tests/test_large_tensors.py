@@ -8,17 +8,13 @@ import os
 
 import numpy as np
 import pytest
-from harness import F16, F32, I64, MICROSOFT, ints, model, node, normal, session
+from harness import F16, F32, I64, ints, model, node, normal, session
 from layers import Builder
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif("ORT_MLX_SOAK" not in os.environ, reason="needs 15 GB")]
 TOKENS, HEADS, IMAGE, ROW = (1024, 256), (4, 1024, 64), (64, 64, 64), (4096,)
 I8, U8 = np.int8, np.uint8
-
-
-def ms(b, kind, *operands, **attributes):
-    return b.op(kind, *operands, domain=MICROSOFT, **attributes)
 
 
 def first_of(b, count, name):
@@ -36,7 +32,7 @@ def quantized(b, x):
 
 def packed(b, x):
     fields = b.random.integers(256, size=(256, 8, 16), dtype=U8)
-    return ms(b, "MatMulNBits", x, fields, small(b, 256, 8) / 8, K=256, N=256, bits=4, block_size=32)
+    return b.ms("MatMulNBits", x, fields, small(b, 256, 8) / 8, K=256, N=256, bits=4, block_size=32)
 
 
 def first_columns(b, x, count, axis=-1):
@@ -51,19 +47,19 @@ def delta_rule(b, x):
     gate = b.op("Sigmoid", first_columns(b, x, 1))
     key = b.op("Mul", first_columns(b, x, 32), 0.05)
     heads = {"q_num_heads": 1, "kv_num_heads": 1}
-    return first_of(b, 2, ms(b, "LinearAttention", key, key, x, "_", b.op("Neg", gate), gate, **heads))
+    return first_of(b, 2, b.ms("LinearAttention", key, key, x, "_", b.op("Neg", gate), gate, **heads))
 
 
 def cached_attention(b, x):
     new = b.op("Reshape", first_rows(b, x, 1), ints(0, 1, 256))
     last = b.op("Expand", np.int32(1024), first_columns(b, b.op("Shape", x), 1))
     operands = new, new, new, x, x, last, np.int32(1025)
-    return first_of(b, 3, ms(b, "GroupQueryAttention", *operands, num_heads=4, kv_num_heads=4))
+    return first_of(b, 3, b.ms("GroupQueryAttention", *operands, num_heads=4, kv_num_heads=4))
 
 
 def experts(b, x):
     rows = b.op("Reshape", x, ints(-1, 256))
-    y = ms(b, "MoE", rows, first_columns(b, rows, 4), small(b, 4, 32, 256), "_", small(b, 4, 256, 32), k=1)
+    y = b.ms("MoE", rows, first_columns(b, rows, 4), small(b, 4, 32, 256), "_", small(b, 4, 256, 32), k=1)
     return b.op("Reshape", y, ints(-1, *TOKENS))
 
 
@@ -124,7 +120,7 @@ CASES = {
     "gather": (ROW, lambda b, x: b.op("GatherElements", x, b.op("ArgMax", x, axis=1), axis=1)),
     "causal conv": (
         (256, 1024),
-        lambda b, x: first_of(b, 2, ms(b, "CausalConvWithState", x, small(b, 256, 1, 4))),
+        lambda b, x: first_of(b, 2, b.ms("CausalConvWithState", x, small(b, 256, 1, 4))),
     ),
     "delta rule": (TOKENS, delta_rule),
     "experts": (TOKENS, experts),
