@@ -90,6 +90,17 @@ def test_spelled_out_attention_keeps_its_nan(random, zeroes_nan):
     assert "sdpa" in played(proto, feed)
 
 
+@pytest.mark.parametrize("mask_rows", [1, 12])
+def test_a_nan_in_a_hidden_key_stays_hidden(random, mask_rows):
+    feed = {**attention_feed(random, F32, 16, 12, 10, 2), "m": random.random((2, 1, mask_rows, 10)) < 0.9}
+    feed["k"][:, :, 4], feed["m"][..., 4] = np.nan, False
+    nodes = [node("Transpose", "k", "t", perm=[0, 1, 3, 2]), node("MatMul", "q t", "s")]
+    nodes += [node("Where", "m s fill", "masked"), node("Softmax", "masked", "w"), node("MatMul", "w v", "y")]
+    proto = model(nodes, [feed], constants={"fill": np.finfo(F32).min})
+    compare(proto, [feed])
+    assert ("sdpa" in played(proto, feed)) == (mask_rows == 1)
+
+
 @pytest.mark.parametrize(
     ("size", "queries", "keys", "heads", "has_kernel"),
     [

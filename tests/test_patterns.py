@@ -107,6 +107,16 @@ def test_hidden_keys_and_values_may_be_nan(random):
     the_attention(b, feeds, b.op("MatMul", weights, values))
 
 
+@pytest.mark.parametrize("dtype", [F16, F32])
+@pytest.mark.parametrize("visible", [padding, triangle, lambda b: b.op("And", triangle(b), padding(b))])
+def test_a_hidden_key_alone_may_be_nan(random, visible, dtype):
+    b, feeds = Builder(random, dtype), attention_feeds(random, dtype)[1::2]
+    for feed in feeds:
+        feed["pad"][:, 0], feed["pad"][:, -1], feed["k"][:, :, -1] = True, False, np.nan
+    weights = b.op("Softmax", b.op("Where", visible(b), scores_of(b), -np.inf))
+    the_attention(b, feeds, b.op("MatMul", weights, "v"), 1e-2)
+
+
 def lowered_scores(b):
     scores = scores_of(b)
     return b.op("Sub", scores, b.op("ReduceMax", scores, axes=[-1]))

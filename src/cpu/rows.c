@@ -102,7 +102,9 @@ static void weigh_row(const Attending *a, const Share *s, int64_t row, float *sc
     }
     if (a->mask.data) {
       View mask = row_of(&a->mask, s->batch, head, query);
-      const void *lanes = lanes_load(a->code, &mask, first, count, &spare);
+      const float *lanes = lanes_load(a->code, &mask, first, count, &spare);
+      if (a->settings.replaces)
+        for (int64_t i = 0; i < count; i++) x[i] = lanes[i] < (float)REPLACING_MASK ? 0 : x[i];
       a->code->map_floats(OP_ADD, (const void *[]){x, lanes, x}, x, count);
     }
   }

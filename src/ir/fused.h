@@ -29,8 +29,11 @@ typedef struct Attention {
   double scale;
   bool causal;  // query i sees the keys up to i + keys - queries
   ZeroRows zero_rows;
-  Node *keep;  // bool, only with a mask: where it is false, the score counts as 0
+  Node *keep;     // bool, only with a mask: where it is false, the score counts as 0
+  bool replaces;  // it also does where the mask is below REPLACING_MASK, which then hides a NaN
 } Attention;
+
+#define REPLACING_MASK (-1e20)
 
 // Gives [batch, queries, heads, value size]. The node's operands are (query, key, value, mask?,
 // keep?).

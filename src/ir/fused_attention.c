@@ -32,7 +32,7 @@ Node *ir_attention(Graph *g, Attention a) {
                 shape,
                 a.mask ? 4 + !!a.keep : 3,
                 (Node *[]){a.query, a.key, a.value, a.mask, a.keep},
-                .attrs.attention = {a.scale, a.causal, a.zero_rows}};
+                .attrs.attention = {a.scale, a.causal, a.zero_rows, a.mask && a.replaces}};
   return shape_is_empty(&a.key->shape) ? decompose_attention(g, &proto) : ir_node(g, &proto);
 }
 
@@ -44,7 +44,8 @@ Attention attention_of_node(const Node *node) {
                      node->attrs.attention.scale,
                      node->attrs.attention.causal,
                      (ZeroRows)node->attrs.attention.zero_rows,
-                     node->count > 4 ? node->in[4] : NULL};
+                     node->count > 4 ? node->in[4] : NULL,
+                     node->attrs.attention.replaces};
 }
 
 Node *decompose_attention(Graph *g, Node *node) {
@@ -55,7 +56,11 @@ Node *decompose_attention(Graph *g, Node *node) {
   Node *scores = ir_reshape(g, grouped, SHAPE(dim[0], dim[2], dim[1], keys));
   scores = ir_with(g, OP_MUL, scores, node->attrs.attention.scale);
   if (node->count > 4) scores = ir_select(g, node->in[4], scores, ir_float(g, scores->dtype, 0));
-  if (node->count > 3) scores = ir_add(g, scores, ir_cast(g, node->in[3], scores->dtype));
+  Node *mask = node->count > 3 ? ir_cast(g, node->in[3], scores->dtype) : NULL;
+  if (node->attrs.attention.replaces)
+    scores = ir_select(g, ir_with(g, OP_LT, mask, REPLACING_MASK), ir_float(g, scores->dtype, 0),
+                       scores);
+  if (mask) scores = ir_add(g, scores, mask);
   if (node->attrs.attention.causal) {
     Node *last =
         ir_add(g, ir_iota_along(g, I64, dim[1], 0, 2), ir_sym(g, I64, sym_sub(g, keys, dim[1])));

@@ -37,6 +37,7 @@ typedef struct Constant {
   size_t bytes;
   const void *host;  // NULL for a large one whose only copy is on the device
   void *device;      // where the back end reads it; for a table, set when the plan is compiled
+  double unit;       // not 0 where the back end holds the elements in a form of its own
 } Constant;
 
 // The attributes of each operation, as ops.def lists them. Every field is 8 bytes.
@@ -113,7 +114,7 @@ typedef union Attrs {
   } norm;
   struct {
     double scale;
-    int64_t causal, zero_rows;
+    int64_t causal, zero_rows, replaces;
   } attention;
   struct {
     Sym *longest;

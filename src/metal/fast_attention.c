@@ -85,11 +85,19 @@ static Node *zero_nan_rows(Graph *g, Node *y, Node *value) {
                     y->shape);
 }
 
+// MLX only adds a mask to the scores. One that hides whole keys can replace those instead.
+static bool clear_hidden_keys(Graph *g, Attention *a) {
+  if (!sym_is(ir_dim(g, a->mask, 1), 1) || !sym_is(ir_dim(g, a->mask, 2), 1)) return false;
+  Node *is_hidden = ir_with(g, OP_LT, ir_widen(g, ir_move_axis(g, a->mask, 3, 1)), REPLACING_MASK);
+  a->key = ir_select(g, is_hidden, ir_float(g, a->key->dtype, 0), a->key);
+  return true;
+}
+
 Node *native_attention(Graph *g, const Node *node) {
   Attention a = attention_of_node(node);
   DType dtype = !a.mask || fits_in(a.mask, node->dtype, 0) ? node->dtype : F32;
   int64_t size = a.keep ? 0 : kernel_size(g, &a, dtype);
-  if (!size) return NULL;
+  if (!size || (a.replaces && !clear_hidden_keys(g, &a))) return NULL;
   Node *mask = a.mask ? whole_mask(g, &a) : NULL;
   Node *in[4] = {by_head(g, a.query, dtype, size), by_head(g, a.key, dtype, size),
                  by_head(g, a.value, dtype, size)};

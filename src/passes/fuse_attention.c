@@ -12,7 +12,6 @@ typedef struct {
   Node *steps[MOST_STEPS], *product;
   int from[MOST_STEPS];  // the operand through which the scores come
   int count;
-  bool may_hide_nan;  // a fill must then replace the score, as adding to it would not
 } Chain;
 
 static bool is_float_cast(const Node *node) {
@@ -122,19 +121,13 @@ static Node *combine_masks(Graph *g, Op op, Node *a, Node *b) {
   return ir_binary(g, op, ir_cast(g, a, dtype), ir_cast(g, b, dtype));
 }
 
-// A small fill does not absorb the score, which must then be dropped before the fill is added.
+// The score is dropped before the fill is added. A huge fill itself shows where.
 static void fill_scores(Graph *g, Attention *a, Node *keep, Node *fill, bool absorbs) {
   Node *mask = a->mask ? a->mask : ir_float(g, fill->dtype, 0);
   DType dtype = mask->dtype == fill->dtype ? fill->dtype : dtype_accumulator(mask->dtype);
   a->mask = ir_select(g, keep, ir_cast(g, mask, dtype), ir_cast(g, fill, dtype));
   if (!absorbs) a->keep = a->keep ? ir_binary(g, OP_AND, a->keep, keep) : keep;
-}
-
-// A model that clears the values of hidden keys expects NaN among them. In any other, such a NaN
-// reaches the result through the values, however the scores are masked.
-static bool is_cleared(const Node *values) {
-  while (op_info[values->op].class == CLASS_VIEW || values->op == OP_CAST) values = values->in[0];
-  return values->op == OP_SELECT;
+  a->replaces |= absorbs;
 }
 
 static void take_step(Graph *g, Attention *a, const Chain *chain, int i, const Shape *scores) {
@@ -147,8 +140,7 @@ static void take_step(Graph *g, Attention *a, const Chain *chain, int i, const S
       is_number ? ir_float(g, operand->dtype, number) : by_head(g, operand, step, scores, true);
   if (step->op == OP_SELECT) {
     Node *keep = from == 1 ? step->in[0] : ir_unary(g, OP_NOT, step->in[0]);
-    fill_scores(g, a, by_head(g, keep, step, scores, true), other,
-                absorbs_scores(operand) && !chain->may_hide_nan);
+    fill_scores(g, a, by_head(g, keep, step, scores, true), other, absorbs_scores(operand));
   } else if (a->mask) {
     a->mask = combine_masks(g, step->op, a->mask, other);
   } else if (step->op == OP_ADD || step->op == OP_SUB) {
@@ -185,7 +177,7 @@ static void take_operands(Rewriter *r, Attention *a, Node *product, Node *mixed,
 static Node *attention_of_products(Rewriter *r, Node *mixed) {
   Graph *g = r->g;
   Attention a = {.scale = 1};
-  Chain chain = {.may_hide_nan = is_cleared(mixed->in[1])};
+  Chain chain = {0};
   Node *weights = mixed->in[0], *zeroing = NULL;
   Node *softmax = match_weights(r, weights, &a, &zeroing);
   if (!softmax || !find_chain(r, softmax->in[0], &chain, 0)) return NULL;

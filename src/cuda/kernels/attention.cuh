@@ -53,7 +53,7 @@ struct MaskPieces {
 };
 
 __forceinline__ float masked(const Args &a, float score, bool is_kept, float added) {
-  return fmaf(is_kept ? score : 0, SCALE * MASK_UNIT, added);
+  return fmaf(is_kept && !REPLACES(added) ? score : 0, SCALE * MASK_UNIT, added);
 }
 
 template <int BLOCKS>

@@ -92,6 +92,7 @@ static void define_masks(Kernel *k, Attention a) {
     if (sym_is(ir_dim(g, k->node->in[i], 3), 1)) lanes = 1;
   kernel_define(k, "MASKED", "%d", is_masked(a));
   kernel_define(k, "MASK_BY_KEY", "%d", !a.keep && (!a.mask || sym_is(ir_dim(g, a.mask, 2), 1)));
+  kernel_define(k, "REPLACES(mask)", a.replaces ? "((mask) < %gf)" : "false", REPLACING_MASK);
   kernel_define(k, "MASK_LANES", "%d", lanes);
   Shape group = shape_of_ints(g, (int64_t[]){1, 1, 1, lanes}, 4);
   define_mask(k, "MASK", "read_mask", a.mask ? a.mask : ir_full(g, F32, group, 0), lanes, a.mask);
