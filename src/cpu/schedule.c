@@ -133,15 +133,13 @@ static void add_step(Scheduler *s, Node *node) {
 
 static void note_last_uses(Scheduler *s) {
   Schedule *schedule = s->schedule;
-  bool *needed = NEW(s->g->arena, bool, s->values);
-  for (int i = 0; i < schedule->region->results.count; i++) needed[schedule->results[i]] = true;
+  LastUses uses =
+      last_uses_begin(s->g->arena, s->values, schedule->results, schedule->region->results.count);
   for (int n = schedule->steps.count - 1; n >= 0; n--) {
     Step *step = &schedule->steps.items[n];
-    for (int i = -step->results; i < step->operands.count; i++) {
-      int value = i < 0 ? step->out[step->results + i] : step->in[i];
-      if (!needed[value]) VEC_PUSH(s->g->arena, step->finished, value);
-      needed[value] = true;
-    }
+    for (int i = 0; i < step->results; i++) last_uses_note(uses, step->out[i], &step->finished);
+    for (int i = 0; i < step->operands.count; i++)
+      last_uses_note(uses, step->in[i], &step->finished);
   }
 }
 

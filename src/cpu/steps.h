@@ -7,6 +7,7 @@
 #include "cpu/view.h"
 #include "ir/packed.h"
 #include "mlx/tape.h"
+#include "runtime/last_uses.h"
 
 typedef struct Step Step;
 
@@ -35,7 +36,7 @@ struct Step {
   NodeList operands;
   int *in, *out;  // places
   int results;
-  VEC(int) finished;  // places that nothing reads afterwards
+  ValueList finished;  // places that nothing reads afterwards
   // For each result, the one of the region whose elements it is, counted from 1; or 0.
   const int *wanted;
   const struct Group *group;

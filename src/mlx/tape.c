@@ -7,6 +7,7 @@
 #include "base/stop.h"
 #include "ir/by_node.h"
 #include "mlx/player.h"
+#include "runtime/last_uses.h"
 
 enum {
   CALLS_PER_EVALUATION = 1024,  // in a loop; it bounds MLX's lazy graph
@@ -18,7 +19,7 @@ typedef struct {
   int *operands;  // places
   const Tape *body;
   int first_result;  // of a loop: its results have the places from here
-  VEC(int) finished;
+  ValueList finished;
 } Entry;
 
 struct Tape {
@@ -36,16 +37,14 @@ static int *places_of(Graph *g, NodeCounts places, Node *const *nodes, int count
 }
 
 static void note_last_uses(Graph *g, Tape *tape) {
-  bool *needed = NEW(g->arena, bool, tape->places);
-  for (int i = 0; i < tape->region->results.count; i++) needed[tape->results[i]] = true;
+  LastUses uses =
+      last_uses_begin(g->arena, tape->places, tape->results, tape->region->results.count);
   for (int n = tape->count - 1; n >= tape->distinct_args; n--) {
     Entry *entry = &tape->entries[n];
     int made = entry->body ? entry->body->region->results.count : 0;
-    for (int i = -made; i < entry->node->count; i++) {
-      int place = i < 0 ? entry->first_result + made + i : entry->operands[i];
-      if (!needed[place]) VEC_PUSH(g->arena, entry->finished, place);
-      needed[place] = true;
-    }
+    for (int i = 0; i < made; i++) last_uses_note(uses, entry->first_result + i, &entry->finished);
+    for (int i = 0; i < entry->node->count; i++)
+      last_uses_note(uses, entry->operands[i], &entry->finished);
   }
 }
 
