@@ -5,6 +5,7 @@
 // are gates, and the second half what they multiply.
 #pragma once
 #include "hopper.cuh"
+#include "ring.cuh"
 
 constexpr int TILE_N = 128, COLUMNS = TILE_N / PARTS, ROW_BYTES = STAGE_K * BITS / 8;
 constexpr int PANEL_BYTES = TILE_M * SWIZZLE_BYTES, INPUT_BYTES = STAGE_K / 64 * PANEL_BYTES;
@@ -63,16 +64,8 @@ using Scales = Side < BITS<16 ? 16 : 0, INPUT_BYTES + WEIGHT_BYTES>;
 using Zeros = Side<ZERO_BITS, Scales::END>;
 static_assert(Zeros::END <= STAGE_BYTES && STAGE_BYTES % 1024 == 0);
 
-// A place in the ring.
-struct Ring {
-  u32 base, slot = 0, lap = 0;
-
-  __forceinline__ u32 full() const { return base + 16 * slot; }
-  __forceinline__ u32 empty() const { return full() + 8; }
+struct Ring : RingPlace<STAGES> {
   __forceinline__ u32 offset() const { return HEAD_BYTES + slot * STAGE_BYTES; }
-  __forceinline__ void advance() {
-    if (++slot == STAGES) slot = 0, lap++;
-  }
 };
 
 // Of a byte in row `own` + `more` of the tile, where `more` is a multiple of 8.
