@@ -267,6 +267,7 @@ def products(batch: int, size: int) -> Iterator[Case]:
     yield case("MatMul-vector", x(1, 4 * size, dtype=F16), weight(4 * size, 2 * size, dtype=F16))
     yield case("MatMul-batched", heads, x(batch, 8, 64, size // 4, dtype=F16))
     yield case("Gemm", square, weight(2 * size, 2 * size, dtype=F16), weight(2 * size, dtype=F16), transB=1)
+    yield case("Gemm-float", x(size, size), weight(size, size), weight(size), transB=1)
     yield case("Einsum-scores", heads, heads, equation="bhid,bhjd->bhij")
     yield case(
         "Einsum-masks", x(2, 100, size // 4), x(2, size // 4, 4 * batch, 128), equation="bqc,bchw->bqhw"
@@ -289,8 +290,16 @@ def products(batch: int, size: int) -> Iterator[Case]:
             )
 
 
+def heavy_floats() -> Iterator[Case]:
+    """Bound by arithmetic alone, so that they show the whole price of exact float32."""
+    yield case("Gemm", x(4096, 768), weight(3072, 768), weight(3072), transB=1)
+    yield case("MatMul", x(2048, 2048), x(2048, 2048))
+    for name, channels in (("Conv", 256), ("Conv-deep", 512)):
+        yield case(name, x(32, channels, 28, 28), weight(channels, channels, 3, 3), pads=(1,) * 4)
+
+
 def all_cases() -> dict[str, Case]:
-    cases = {}
+    cases = {f"{each.name}-float-heavy": each for each in heavy_floats()}
     for size, matrix, image, product, text in (
         ("small", (32, 256), (1, 32, 16), (4, 64), (1, 32, 2)),
         ("large", (4096, 2048), (8, 128, 88), (32, 1024), (8, 512, 16)),

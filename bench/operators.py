@@ -24,7 +24,12 @@ from workloads import Feeds
 
 from onnx import helper, numpy_helper
 
-PROVIDERS = {"cuda": CUDA, "mlx": MLX}
+RUNNERS: dict[str, tuple[str, dict[str, str]]] = {
+    "cuda": (CUDA, {}),
+    "cuda-exact": (CUDA, {"use_tf32": "0"}),
+    "mlx-tf32": (MLX, {"precision": "tf32"}),
+    "mlx": (MLX, {}),
+}
 AT_ONCE = 24  # cases that are prepared together, and so share the GPU's memory
 COMPARED = 2**18  # elements of each result, evenly spread
 MOST_RATIO = 1.5
@@ -53,10 +58,10 @@ def build(case: Case) -> tuple[bytes, Feeds]:
     return model.SerializeToString(), feeds
 
 
-def bind(provider: str, built: tuple[bytes, Feeds]) -> tuple[Run, list[np.ndarray]]:
+def bind(runner: str, built: tuple[bytes, Feeds]) -> tuple[Run, list[np.ndarray]]:
     """A run on device tensors, and a sample of the results."""
-    model, feeds = built
-    session = open_session(model, provider, {}, {"session.intra_op.allow_spinning": "0"})
+    (provider, options), (model, feeds) = RUNNERS[runner], built
+    session = open_session(model, provider, options, {"session.intra_op.allow_spinning": "0"})
     results, binding = session.run(None, feeds), session.io_binding()
     for name, value in feeds.items():
         binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(value, *DEVICES[provider]))
@@ -79,8 +84,8 @@ def prepare(runners: list[str], cases: dict[str, Case]) -> dict[str, Prepared]:
     with ThreadPoolExecutor(AT_ONCE // 2) as pool:
         built = list(pool.map(build, cases.values()))
         for runner in runners:
-            each = pool.map if runner == "mlx" else map
-            bound[runner] = list(each(partial(bind, PROVIDERS[runner]), built))
+            each = pool.map if RUNNERS[runner][0] == MLX else map
+            bound[runner] = list(each(partial(bind, runner), built))
     return {
         name: (
             {runner: bound[runner][i][0] for runner in runners},
@@ -112,7 +117,9 @@ def report(name: str, row: dict[str, float], runners: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"])
-    parser.add_argument("--runners", default="cuda,mlx")
+    parser.add_argument(
+        "--runners", default="cuda,mlx", help=f"of {list(RUNNERS)}; the ratio is last to first"
+    )
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     runners, cases, table = options.runners.split(","), all_cases(), {}
