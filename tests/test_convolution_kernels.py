@@ -72,6 +72,8 @@ BROAD = {
     "two tiles": (56, 50, [5, 2], {"pads": [2, 3, 0, 0], "dilations": [1, 4]}, [(3, 90, 129)]),
     "uneven phases": (52, 116, [2, 5], {"pads": [1, 2, 0, 1], "strides": [1, 3]}, [(2, 70, 370)]),
     "taps apart": (176, 111, [3], {"dilations": [13], "pads": [13, 13]}, [(3, 5900)]),
+    "paired phases": (64, 116, [2, 5], {"pads": [1, 2, 0, 1], "strides": [1, 3]}, [(2, 70, 370)]),
+    "paired tiles": (96, 64, [11], {"dilations": [2], "pads": [7, 13]}, [(3, 15900)]),
     "grouped volume": (64, 96, [2, 3, 3], {"group": 2, "pads": [1] * 6}, [(2, 4, 30, 70)]),
 }
 
@@ -99,11 +101,11 @@ def test_broad_convolution(name, channels_last):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it is a kernel for CUDA")
-@pytest.mark.parametrize("depth", [1140, 1152, 4608])
-def test_a_broad_convolution_errs_as_a_plain_float32_sum_does(depth):
-    """Channels span 2^120, and the weights make up for it."""
+@pytest.mark.parametrize(("depth", "span"), [(1140, 60), (1152, 60), (4608, 60), (192, 4), (4608, 4)])
+def test_a_broad_convolution_errs_as_a_plain_float32_sum_does(depth, span):
+    """Channels are up to 2^span times larger or smaller, and the weights make up for it."""
     random = seeded("accuracy")
-    scales = np.exp2(random.integers(-60, 60, (depth // 12 * 4, 1))).astype(F32)
+    scales = np.exp2(random.integers(-span, span, (depth // 12 * 4, 1))).astype(F32)
     x, w = normal(random, 1, len(scales), 12000) * scales, normal(random, 128, len(scales), 3) / scales
     ours = session(model([node("Conv", "x w", "y")], [{"x": x}], constants={"w": w})).run(None, {"x": x})
     windows = np.lib.stride_tricks.sliding_window_view(x[0, :, :34], 3, axis=1).swapaxes(0, 1)

@@ -57,3 +57,31 @@ for enable_compile in (True, False):
     print(counted.replays)
 """
     assert driver.run(code).split() == ["3", "0"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_paired"),
+    [
+        ("", True),
+        ("w[:, ::2] = 0", False),
+        ("w[3, :100] = 0", False),
+        ("w[5] *= 1e-7", False),
+        ("w[3, 3] = np.inf", False),
+        ("nodes.append(node('Gather', 'w i', 'z'))", False),
+        ("options['precision'] = 'tf32'", False),
+    ],
+)
+def test_only_even_weights_of_products_are_paired_and_none_are_held_twice(driver, change, is_paired):
+    code = f"""
+from harness import *
+w, feed = normal(seeded("pairs"), 1024, 1024), dict(x=np.ones((2, 1024), F32), i=ints(0))
+nodes, options = [node("Gemm", "x w", "y", transB=1)], dict()
+{change}
+ours = session(model(nodes, [feed], " ".join(each.output[0] for each in nodes), dict(w=w)), **options)
+counted = Counting()
+ours.run(None, feed)
+assert counted.device_bytes < w.nbytes
+"""
+    driver.run(code)
+    sources = b"".join(path.read_bytes() for path in (driver.folder / "cache/kernels").iterdir())
+    assert (b"#define PAIRED 1" in sources) == is_paired

@@ -191,11 +191,6 @@ static void add_pairs(const Chooser *c, Sym *condition, const Turns *t) {
   add_spread(c, variant, 1);
 }
 
-// Clusters of more than two blocks leave some multiprocessors over.
-static int cluster_room(const Chooser *c, int splits, int crowd) {
-  return crowd * c->gpu->multiprocessors * (splits > 2 ? 7 : 8) / 8 / splits;
-}
-
 // Four warpgroups in step are up to 8% faster than two pairs, if they fill the GPU as well.
 static void add_wide_turns(const Chooser *c, Sym *condition) {
   const Turns t = {4, 64, 1};
@@ -203,7 +198,7 @@ static void add_wide_turns(const Chooser *c, Sym *condition) {
   condition = both(c, condition, exceeds(c, c->work.keys, VERY_LONG_KEYS));
   condition = both(c, condition, exceeds(c, c->work.queries, VERY_LONG_KEYS));
   for (int splits = MOST_SPLITS; splits; splits--) {
-    int room = cluster_room(c, splits, 1);
+    int room = cluster_room(c->gpu, splits);
     Sym *fills = both(c, within(c, blocks, room), exceeds(c, blocks, room * 7 / 8));
     if (splits == 1) fills = sym_max(c->g, fills, exceeds(c, blocks, (int64_t)8 * room));
     add_turns(c, both(c, condition, fills), &t, splits, 1);
@@ -216,14 +211,14 @@ static void add_narrow_turns(const Chooser *c, Sym *condition) {
   const Turns t = {1, 64, 4};
   Sym *blocks = block_count(c, GROUP_QUERIES);
   for (int splits = 1; splits <= MOST_SPLITS; splits++) {
-    Sym *pays = within(c, blocks, cluster_room(c, splits, 1));
+    Sym *pays = within(c, blocks, cluster_room(c->gpu, splits));
     if (splits < MOST_SPLITS) pays = both(c, pays, within(c, c->work.keys, 2LL * t.tile * splits));
     add_turns(c, both(c, condition, pays), &t, splits, 1);
   }
   if (c->work.is_causal) return;
   condition = both(c, condition, within(c, c->work.keys, 7LL * t.tile));
-  condition = both(c, condition, exceeds(c, blocks, cluster_room(c, 1, 2)));
-  add_turns(c, both(c, condition, within(c, blocks, cluster_room(c, 1, 3))), &t, 1, 3);
+  condition = both(c, condition, exceeds(c, blocks, 2LL * c->gpu->multiprocessors));
+  add_turns(c, both(c, condition, within(c, blocks, 3LL * c->gpu->multiprocessors)), &t, 1, 3);
   add_turns(c, condition, &t, 1, t.resident);
 }
 
@@ -236,7 +231,7 @@ static void add_long(const Chooser *c, Sym *condition) {
   for (int crowd = 1; crowd <= t.resident; crowd++) {
     for (int splits = MOST_SPLITS; splits > 1; splits--) {
       int64_t fewest_keys = (int64_t)(crowd > 1 ? 4 : 1) * t.tile * splits;
-      Sym *pays = both(c, within(c, blocks, cluster_room(c, splits, crowd)),
+      Sym *pays = both(c, within(c, blocks, (int64_t)crowd * cluster_room(c->gpu, splits)),
                        exceeds(c, c->work.keys, fewest_keys));
       add_turns(c, both(c, condition, pays), &t, splits, crowd);
     }

@@ -8,6 +8,7 @@
 #include "cuda/decoding.h"
 #include "cuda/folding.h"
 #include "cuda/frame.h"
+#include "cuda/pairs.h"
 #include "cuda/pinned.h"
 #include "ir/variables.h"
 
@@ -31,7 +32,9 @@ static void destroy(Backend *backend) {
 
 static void arrange(const Backend *backend, Graph *g, Region *region) {
   if (backend->options.precision == PRECISION_FP16) halve_products(g, region);
-  fold_norms(g, &((const CudaBackend *)backend)->target, region);
+  const Target *target = &((const CudaBackend *)backend)->target;
+  fold_norms(g, target, region);
+  if (backend->recode_weights) decode_pairs(g, target, region);
 }
 
 static bool keeps(const void *backend, Graph *g, Node *node) {
@@ -207,6 +210,8 @@ Status cuda_backend_create(Gpu *gpu, const Options *options, Logger logger, Back
   *backend = (CudaBackend){{&methods, *options, logger},
                            {gpu, &backend->base.options},
                            {.name = "transfer", .threads = TRANSFER_THREADS}};
+  if (gpu->architecture == 90 && options->precision == PRECISION_EXACT && options->enable_compile)
+    backend->base.recode_weights = pair_weights;
   Status status =
       module_acquire(gpu, "transfer", "#include \"transfer.cu\"\n", 0, &backend->transfer.module);
   if (!status) status = modules_load(&backend->transfer.module, 1);

@@ -75,7 +75,7 @@ void define_convolution(Kernel *k, const Geometry *c, int lanes) {
   kernel_size(k, "INPUTS", sym_int(g, c->inputs));
   kernel_size(k, "OUTPUTS", sym_int(g, c->outputs));
   for (int axis = 0; axis < MAX_CONV_AXES; axis++) define_axis(k, c, axis);
-  kernel_define(k, "EXACT", "%d", product_is_exact(k->target, node));
+  define_exactness(k);
   kernel_define(k, "LANES", "%d", lanes);
   kernel_define(k, "CONSTANT_WEIGHTS", "%d", kernel_is_constant(k, node->in[1]));
   kernel_size(k, "ROWS", c->rows);

@@ -9,13 +9,7 @@
 
 enum { MOST_TILINGS = 10, MOST_COUNTS = 64, LAST_COUNT = 16384 };
 // As in the kernels.
-enum {
-  STAGE_ROW_BYTES = 128,
-  BARRIER_BYTES = 1024,
-  MOST_STAGES = 24,
-  STREAM_THREADS = 384,
-  STREAM_CHUNK = 32
-};
+enum { STAGE_ROW_BYTES = 128, BARRIER_BYTES = 1024, MOST_STAGES = 24, STREAM_THREADS = 384 };
 static const double L2_BYTES = 50e6;
 
 typedef struct {
@@ -32,6 +26,7 @@ static const Tile tiles[] = {{8, 64, true},
                              {64, 32},
                              {64, 48},
                              {64, 64},
+                             {64, 72},
                              {64, 96},
                              {128, 24},
                              {128, 32},
@@ -51,6 +46,11 @@ static const int splits[] = {1, 2, 3, 4, 6, 8};
 static int left_rows(const Tiling *t) { return t->is_swapped ? t->columns : t->rows; }
 static int right_rows(const Tiling *t) { return t->is_swapped ? t->rows : t->columns; }
 
+// As SPLITS_RIGHT in the kernels.
+static bool splits_right(const Tiling *t, const Layer *layer) {
+  return layer->is_exact && (t->is_swapped || !layer->is_paired);
+}
+
 static int64_t block_steps(const Layer *layer, int blocks) {
   return ceil_div(ceil_div(layer->depth * layer->element_bytes, STAGE_ROW_BYTES), blocks);
 }
@@ -58,7 +58,7 @@ static int64_t block_steps(const Layer *layer, int blocks) {
 // Fits the stages in shared memory so that `sharers` blocks can share a multiprocessor.
 static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer, int sharers) {
   int depth_groups = t->groups / (left_rows(t) / 64);
-  int stage = (left_rows(t) + right_rows(t) * (1 + layer->is_exact)) * STAGE_ROW_BYTES;
+  int stage = (left_rows(t) + right_rows(t) * (1 + splits_right(t, layer))) * STAGE_ROW_BYTES;
   int stride = t->is_swapped ? t->columns + 4 : t->columns | 8;
   int parcel = depth_groups * (int)ceil_div(t->rows, t->blocks) * stride * 4;
   int vectors = layer->folds ? 3 : 1;
@@ -80,10 +80,14 @@ static bool lay_out(Tiling *t, const Gpu *gpu, const Layer *layer, int sharers) 
 
 static bool make_tiling(Tiling *t, Tile tile, int blocks, const Layer *layer) {
   *t = (Tiling){tile.rows, tile.columns, tile.is_swapped, tile.is_streamed, 2, blocks};
-  t->threads = t->is_streamed ? STREAM_THREADS : 128 * t->groups + (layer->is_exact ? 128 : 64);
-  if (t->is_streamed && (blocks > 1 || layer->element_bytes != 2 || layer->columns % STREAM_CHUNK))
+  t->threads =
+      t->is_streamed ? STREAM_THREADS : 128 * t->groups + (splits_right(t, layer) ? 128 : 64);
+  t->lanes = t->is_streamed && !layer->is_paired ? MOST_LINEAR_LANES : 4;
+  bool may_stream = layer->element_bytes == 2 || layer->is_paired;
+  if (t->is_streamed && (blocks > 1 || !may_stream || layer->columns % (4LL * t->lanes)))
     return false;
-  if (layer->is_exact && right_rows(t) > 96) return false;  // for lack of registers
+  // Exact products keep two sets of sums in registers.
+  if (layer->is_exact && right_rows(t) > (t->is_streamed ? 128 : 96)) return false;
   return blocks == 1 || block_steps(layer, 1) >= 2 * (int64_t)blocks;
 }
 
@@ -100,25 +104,33 @@ int most_shared_bytes(const Tiling *t, const Gpu *gpu) {
 // room.
 int tiling_shared_bytes(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
   bool is_light = !layer->is_exact && t->rows * t->columns <= 64 * 64;
-  if (is_light || block_count(t, layer, rows) > usable_multiprocessors(gpu, t->blocks))
+  if (is_light || block_count(t, layer, rows) / t->blocks > cluster_room(gpu, t->blocks))
     return t->shared_bytes;
   return most_shared_bytes(t, gpu);
 }
 
-// In microseconds. The constants are a fit to several hundred timings on an H100.
+// ---- Times, in microseconds. The constants are a fit to thousands of timings on an H100.
+
+// Of one step. Splitting rows into pairs does not hide behind their products.
+static double product_time(const Tiling *t, const Layer *layer) {
+  double slabs = left_rows(t) / 64.0;
+  if (!layer->is_exact) return 0.206 * t->rows * t->columns / 1e4;
+  if (!splits_right(t, layer)) return slabs * (0.12 + 0.0016 * t->columns);
+  // Those of TF32 are bound by the bytes that pass through shared memory, here in KiB.
+  double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
+  return fmax(traffic / 172, 0.1 + 0.13 * slabs) * (layer->is_paired ? 0.75 : 1);
+}
+
 static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int64_t rows) {
   if (t->is_streamed && rows <= t->rows) return INFINITY;  // its tiles are whole
   double blocks = (double)block_count(t, layer, rows);
-  double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
+  double waves = ceil(blocks / t->blocks / cluster_room(gpu, t->blocks));
   double busy = fmin(blocks / gpu->multiprocessors, 1), area = t->rows * t->columns / 1e4;
   double steps = (double)block_steps(layer, t->blocks), slabs = left_rows(t) / 64.0;
   double loading = (0.09 + 0.06 * busy) * (t->rows + t->columns) / 100;
   if ((double)(rows + layer->columns) * (double)layer->depth * layer->element_bytes > L2_BYTES)
     loading *= 1.17;
-  // Exact products are bound by the bytes that pass through shared memory, here in KiB.
-  double traffic = slabs * (16 + 0.375 * right_rows(t)) + 0.375 * right_rows(t);
-  double step =
-      fmax(loading, layer->is_exact ? fmax(traffic / 172, 0.1 + 0.13 * slabs) : 0.206 * area);
+  double step = fmax(loading, product_time(t, layer));
   if (t->rows == 64 && !layer->is_exact) step += 0.015;
   bool overlaps = t->resident > 1 && waves > 1;
   if (!t->is_streamed && !overlaps && steps > t->stages)
@@ -132,9 +144,11 @@ static double estimate(const Tiling *t, const Gpu *gpu, const Layer *layer, int6
   double start = 1.15 + (layer->is_exact ? 0.15 * t->is_swapped : 0.3 * (busy + (t->blocks > 1))) +
                  (layer->is_exact ? 0.25 : -0.15) * takes_room +
                  0.1 * (t->shared_bytes > gpu->shared_bytes / 2);
+  if (layer->is_paired && t->blocks == 1) start += 0.4;
   // Clusters that fill the GPU leave no multiprocessor on which the next kernel could start.
   if (!layer->is_exact && t->blocks > 1 && busy > 0.75) start += 0.2 * steps * step;
-  if (t->is_streamed) return start + waves * (steps * step + 0.2 + 0.35 * area) + 0.4;
+  if (t->is_streamed)
+    return start + waves * (steps * step + 0.2 + (layer->is_paired ? 1 : 0.35) * area) + 0.4;
   double saved = overlaps && waves == 2 && t->blocks == 1 ? 0.25 * writing : 0;
   return start + waves * (steps * step + writing - saved) + 1.15 * (ceil(waves / t->resident) - 1);
 }

@@ -4,10 +4,12 @@
 #include "base/arena.h"
 #include "cuda/driver.h"
 
+enum { MOST_LINEAR_LANES = 8 };
+
 typedef struct Layer {
   int64_t columns, depth;
   int element_bytes;
-  bool is_exact;
+  bool is_exact, is_paired;
   bool folds;  // a norm, which takes room
   int least_rows;
 } Layer;
@@ -17,6 +19,7 @@ typedef struct Tiling {
   int rows, columns;
   bool is_swapped, is_streamed;
   int groups, blocks, stages, resident;
+  int lanes;  // the most columns that a thread finishes together
   int threads, head_bytes, shared_bytes;
 } Tiling;
 

@@ -70,7 +70,7 @@ static double strips(const PackedTiling *t, const PackedLayer *layer, double row
 double packed_estimate(const PackedTiling *t, const Gpu *gpu, const PackedLayer *layer,
                        int64_t rows) {
   double blocks = ceil(strips(t, layer, (double)rows)) * (double)tiles_across(t, layer) * t->blocks;
-  double waves = ceil(blocks / usable_multiprocessors(gpu, t->blocks));
+  double waves = ceil(blocks / t->blocks / cluster_room(gpu, t->blocks));
   // For a depth of 64: decoding the weights, which overlaps with the products in part.
   double step = cbrt(pow(t->resident > 1 ? 0.2 : 0.22, 3) + pow(0.00228 * t->rows, 3));
   double mainloop = (double)layer->depth / 64 / t->blocks * step, writing = 0.012 * t->rows;

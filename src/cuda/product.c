@@ -1,6 +1,7 @@
 #include "cuda/product.h"
 
 #include "cuda/folding.h"
+#include "cuda/pairs.h"
 
 // Split operands cost about as much accuracy as 64 roundings of a plain sum.
 enum { LEAST_EXACT_DEPTH = 32 };
@@ -28,6 +29,14 @@ bool linear_is_aligned(const Target *target, Graph *g, Node *node) {
          product_suits_tensor_cores(target, g, node);
 }
 
+void define_exactness(Kernel *k) {
+  double unit = pair_unit(k->g, k->node);
+  kernel_define(k, "EXACT", "%d", product_is_exact(k->target, k->node));
+  kernel_define(k, "PAIRED", "%d", unit != 0);
+  if (unit) kernel_float(k, "PAIR_UNIT", unit);
+  if (!unit) kernel_define(k, "PAIR_UNIT", "1.f");
+}
+
 int define_product(Kernel *k, int most_lanes) {
   Node *node = k->node;
   Product p = product_of(k->g, node);
@@ -37,7 +46,7 @@ int define_product(Kernel *k, int most_lanes) {
   kernel_size(k, "M", p.rows);
   kernel_size(k, "N", p.columns);
   kernel_size(k, "K", p.depth);
-  kernel_define(k, "EXACT", "%d", product_is_exact(k->target, node));
+  define_exactness(k);
   kernel_define(k, "LANES", "%d", lanes);
   if (node->count > 2) kernel_reader(k, "read_bias", node->in[2], SHAPE(p.columns), lanes);
   if (node->count == 2) kernel_define(k, "read_bias(...)", "(void)0");

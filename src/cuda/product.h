@@ -16,7 +16,9 @@ bool product_suits_tensor_cores(const Target *target, Graph *g, const Node *node
 // Whether they also serve a linear layer whose rows lie at multiples of 16 bytes.
 bool linear_is_aligned(const Target *target, Graph *g, Node *node);
 
-// Defines T, W, M, N, K, EXACT, LANES and `read_bias`, which leaves zeros as they are if there is
+// Defines EXACT, PAIRED and PAIR_UNIT, also for a convolution.
+void define_exactness(Kernel *k);
+// Defines those, T, W, M, N, K, LANES and `read_bias`, which leaves zeros as they are if there is
 // no bias. Gives the lanes, which are up to `most_lanes`.
 int define_product(Kernel *k, int most_lanes);
 // Also defines the rest of what kernels/linear.cuh needs.

@@ -17,6 +17,7 @@ typedef struct KernelOp {
   uint32_t read_often;  // many times over, so little more than a view is computed inside
   bool has_epilogue;    // it stores by kernel_writer, so elementwise nodes after it join the kernel
   bool turns_result;    // it can write single elements, so a transpose after those joins too
+  bool takes_pairs;     // its second operand may be paired (pairs.h)
 } KernelOp;
 
 const KernelOp *find_kernel_op(const Target *target, Graph *g, Node *node);  // or NULL

@@ -29,6 +29,12 @@ typedef struct RowCopy {
   size_t to_pitch, from_pitch, bytes, count;
 } RowCopy;
 
+// Float32 weights that only products use. A row is `depth` long, in runs of `channels`.
+typedef struct WeightMatrix {
+  float *elements;
+  int64_t rows, depth, channels;
+} WeightMatrix;
+
 typedef struct Call {
   Bindings *bindings;
   // As the region lists them, aligned to 16 bytes on the device. A result overlaps nothing, unless
@@ -80,6 +86,8 @@ struct Backend {
   Logger logger;
   Timeline *timeline;        // the session's; set by whoever creates the back end
   bool updates_host_memory;  // a result in the place of a host argument costs only what changes
+  // Optional. It may give the elements a form of its own, and then returns their constant's `unit`.
+  double (*recode_weights)(WeightMatrix matrix);
 };
 
 // With trace_fine each node is a segment of its own, so that it can be timed.

@@ -15,6 +15,8 @@ enum { HOST_COPY_BYTES = 64 << 10 };
 typedef struct {
   Constant data;
   int64_t rows;
+  VEC(Weight *) weights;
+  bool is_exposed;  // to something other than a product
 } Stack;
 
 struct Weight {
@@ -51,6 +53,7 @@ static Weight *add_weight(Packer *p, const OnnxValue *value, Stack **stack) {
                      .offset = (*stack)->data.bytes};
   (*stack)->data.bytes += value->constant.bytes;
   VEC_PUSH(p->arena, p->all, weight);
+  VEC_PUSH(p->arena, (*stack)->weights, weight);
   return weight;
 }
 
@@ -106,6 +109,21 @@ static void follow_wishes(Packer *p, const OnnxGraph *graph) {
   }
 }
 
+static void expose(const Packer *p, const OnnxValue *value) {
+  if (value && value->is_constant) p->weights->by_value[value->id]->stack->is_exposed = true;
+}
+
+static void find_exposed(const Packer *p, const OnnxGraph *graph) {
+  FOR_EACH (output, graph->outputs) expose(p, *output);
+  FOR_EACH (node, graph->nodes) {
+    const OnnxOp *op = onnx_find_op(node);
+    for (int i = 0; i < node->inputs.count; i++)
+      if (!op || !op->weight || i != op->weight->input) expose(p, node->inputs.items[i]);
+    FOR_EACH (attr, node->attrs)
+      if (attr->graph) find_exposed(p, attr->graph);
+  }
+}
+
 typedef struct {
   int rank;
   size_t size;
@@ -155,10 +173,34 @@ static void write_permuted(const Weight *weight, char *to) {
   permute(p, to, tensor->data);
 }
 
+// The back end sees the whole stack at once.
+static Status store_recoded(Backend *backend, Stack *stack) {
+  Constant *data = &stack->data;
+  char *bytes = malloc(data->bytes);
+  if (!bytes) return out_of_memory();
+  FOR_EACH (each, stack->weights) {
+    const Weight *weight = *each;
+    if (weight->permuted) write_permuted(weight, bytes + weight->offset);
+    if (!weight->permuted)
+      memcpy(bytes + weight->offset, weight->tensor->data, weight->tensor->bytes);
+  }
+  const Weight *first = stack->weights.items[0];
+  data->unit = backend->recode_weights((WeightMatrix){
+      (float *)bytes, stack->rows, (int64_t)(data->bytes / sizeof(float)) / stack->rows,
+      stored_dim(first, first->tensor->rank - 1)});
+  Status status = backend->methods->weight_write(backend, data->device, bytes, data->bytes);
+  free(bytes);
+  return status;
+}
+
 static Status store_weight(void *context, int index) {
   const Packer *p = context;
   const Weight *weight = p->all.items[index];
-  const Constant *data = &weight->stack->data;
+  Stack *stack = weight->stack;
+  const Constant *data = &stack->data;
+  if (p->backend->recode_weights && stack->rows && !stack->is_exposed && !data->host &&
+      weight->tensor->dtype == F32)
+    return weight->offset ? OK : store_recoded(p->backend, stack);
   size_t bytes = weight->repacking.tensor ? data->bytes : weight->tensor->bytes;
   if (!bytes) return OK;
   bool is_moved = weight->permuted || weight->repacking.tensor;
@@ -182,6 +224,7 @@ void weights_init(Weights *weights, Arena *arena, const OnnxModel *model, Backen
   FOR_EACH (value, model->values)
     if ((*value)->is_constant && !weights->by_value[(*value)->id])
       add_weight(&p, *value, &(Stack *){NULL});
+  find_exposed(&p, &model->graph);
   FOR_EACH (each, weights->stored) {
     Constant *data = *each;
     if (data->bytes <= HOST_COPY_BYTES) data->host = NEW(arena, char, data->bytes);

@@ -4,9 +4,10 @@
 // warpgroup reads the inputs under a tile in any layout, a slab of channels at a time, and leaves
 // their two parts in a ring of stages. Taps along a line share a stage, as each sees it SHIFT
 // places further on; with a stride they fall into PHASES such sets. One thread fills a ring of
-// weights. Two warpgroups multiply, each by 64 filters, which it splits in registers.
+// weights. Two warpgroups multiply, each by 64 filters, which it holds in registers.
 #include "conv_windows.cuh"
 #include "hopper.cuh"
+#include "ring.cuh"
 
 constexpr int FILTERS = 64, SLAB = 32, CHUNKS = SLAB / 4, PRODUCTS = SLAB / 8;
 constexpr int OUTPUT_PLACES = PLACES - HALO;
@@ -22,25 +23,23 @@ struct Parameters {
 
 // A place in a ring of COUNT slots from byte AT of shared memory, with their barriers behind them.
 template <int AT, int COUNT, int BYTES>
-struct Ring {
+struct Ring : RingPlace<COUNT, AT + COUNT * BYTES> {
   static constexpr int END = AT + COUNT * BYTES + 1024;
-  u32 base, slot = 0, lap = 0;
 
-  __forceinline__ u32 data() const { return base + AT + slot * BYTES; }
-  __forceinline__ u32 full() const { return base + AT + COUNT * BYTES + slot * 16; }
-  __forceinline__ u32 empty() const { return full() + 8; }
-  __forceinline__ void advance(int count) {
-    if ((slot += count) >= COUNT) slot -= COUNT, lap++;
-  }
+  __forceinline__ u32 data() const { return this->base + AT + this->slot * BYTES; }
   __forceinline__ void prepare(u32 fillers, u32 readers) const {
-    if (slot < COUNT) barrier_init(full(), fillers), barrier_init(empty(), readers);
+    if (this->slot < COUNT)
+      barrier_init(this->full(), fillers), barrier_init(this->empty(), readers);
   }
-  __forceinline__ void await_room() const { barrier_wait(empty(), lap + 1); }
+  __forceinline__ void await_room() const { barrier_wait(this->empty(), this->lap + 1); }
 };
 
-// A stage is two swizzled tiles, of the two parts, with a row for each place.
-constexpr int PART_BYTES = PLACES * SWIZZLE_BYTES;
-using Stages = Ring<0, 4, (EXACT ? 2 : 1) * PART_BYTES>;
+// A stage is two swizzled tiles, of the two parts, with a row for each place. PAIRED parts share a
+// tile. Behind it each tap has a byte for the unit of each place, in the order of the threads'
+// sums.
+constexpr int PART_BYTES = PLACES * SWIZZLE_BYTES, STAGE_TAPS = (TAPS_X + PHASES - 1) / PHASES;
+constexpr int SECOND_BYTES = PAIRED ? (STAGE_TAPS + 7) / 8 * 1024 : EXACT ? PART_BYTES : 0;
+using Stages = Ring<0, PAIRED ? 6 : 4, PART_BYTES + SECOND_BYTES>;
 using Weights = Ring<Stages::END, 3 * TILES, JOB_FILTERS * SWIZZLE_BYTES>;
 // Behind them each warp has room for half its sums.
 constexpr int HALF = PLACES / 2, SUM_STRIDE = TURNS_RESULT ? 72 : 20;
@@ -61,7 +60,7 @@ struct Job {
 
 // The taps of a line go by phase: p, p + PHASES, and so on. The first phases may have one more.
 __forceinline__ u32 tap_of(u32 i) {
-  constexpr u32 MOST = (TAPS_X + PHASES - 1) / PHASES, LONG = TAPS_X - (MOST - 1) * PHASES;
+  constexpr u32 MOST = STAGE_TAPS, LONG = TAPS_X - (MOST - 1) * PHASES;
   if constexpr (LONG < PHASES)
     if (const u32 rest = i - LONG * MOST; i >= LONG * MOST)
       return rest % (MOST - 1) * PHASES + LONG + rest / (MOST - 1);
@@ -120,20 +119,44 @@ __forceinline__ void read_stage(const Args &a, Held &held, const Source (&source
   }
 }
 
+// The thread's j-th chunk of a place.
+__forceinline__ void store_chunk(u32 tile, u32 place, int j, const u32 (&words)[4]) {
+  const u32 chunk = threadIdx.x % SHARERS + j * SHARERS;
+  if (PLACES == 128 || place < PLACES)
+    *(uint4 *)__cvta_shared_to_generic(tile + swizzled(place, chunk)) = {words[0], words[1],
+                                                                         words[2], words[3]};
+}
+
+__forceinline__ void fill_split(u32 stage, u32 place, const float (&chunks)[OWN_CHUNKS][4]) {
+  EACH (j, OWN_CHUNKS) {
+    Fragment<4> parts;
+    EACH (e, 4) split<false>(parts, e, __float_as_uint(chunks[j][e]));
+    store_chunk(stage, place, j, parts.high);
+    if (EXACT) store_chunk(stage + PART_BYTES, place, j, parts.low);
+  }
+}
+
+__forceinline__ void fill_paired(u32 stage, u32 place, const float (&chunks)[OWN_CHUNKS][4]) {
+  float largest = 0;
+  EACH (i, OWN_CHUNKS * 4) largest = fmaxf(largest, fabsf(chunks[i / 4][i % 4]));
+  EACH (i, SHARERS / 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1 + i));
+  const SlabScale scale(__float_as_uint(largest));
+  EACH (j, OWN_CHUNKS / 2) {
+    u32 high[4], low[4];
+    EACH (e, 4) scale.split(high[e], low[e], chunks[j][e], chunks[OWN_CHUNKS / 2 + j][e]);
+    store_chunk(stage, place, j, high), store_chunk(stage, place, OWN_CHUNKS / 2 + j, low);
+  }
+  u8 *units = (u8 *)__cvta_shared_to_generic(stage + PART_BYTES);
+  EACH (i, (STAGE_TAPS + SHARERS - 1) / SHARERS) {
+    const u32 tap = threadIdx.x % SHARERS + i * SHARERS, column = (place - tap * SHIFT) % 128;
+    if (tap < STAGE_TAPS)
+      units[tap * 128 + column / 2 % 4 * 32 + column / 8 * 2 + column % 2] = scale.unit() >> 24;
+  }
+}
+
 __forceinline__ void fill_stage(const Stages &ring, const Held &held) {
   ring.await_room();
-  EACH (i, SHARERS)
-    EACH (j, OWN_CHUNKS) {
-      Fragment<4> parts;
-      EACH (e, 4) split<false>(parts, e, __float_as_uint(held[i][j][e]));
-      const u32 chunk = threadIdx.x % SHARERS + j * SHARERS;
-      u32 *to = (u32 *)__cvta_shared_to_generic(ring.data() + swizzled(own_place(i), chunk));
-      if (PLACES < 128 && own_place(i) >= PLACES) continue;
-      Lanes<u32, 4> high, low;
-      EACH (e, 4) high.lanes[e] = parts.high[e], low.lanes[e] = EXACT ? parts.low[e] : 0;
-      store(to, 0, high);
-      if (EXACT) store(to + PART_BYTES / 4, 0, low);
-    }
+  EACH (i, SHARERS) (PAIRED ? fill_paired : fill_split)(ring.data(), own_place(i), held[i]);
   publish_shared();
   __syncwarp();
   if (threadIdx.x % 32 == 0) barrier_arrive(ring.full());
@@ -181,43 +204,77 @@ __forceinline__ void feed_weights(const Parameters &p, u32 base) {
   }
 }
 
-using Parts = Fragment<4>[PRODUCTS];
-
-// The warp's 16 filters, from row `first`.
-__forceinline__ void take_weights(Parts &parts, const Weights &ring, u32 first) {
-  const u32 lane = threadIdx.x % 32;
-  barrier_wait(ring.full(), ring.lap);
-  EACH (k, PRODUCTS) {
-    u32 bits[4];
-    load_matrices(bits, ring.data() + swizzled(first + lane % 16, 2 * k + lane / 16));
-    EACH (i, 4) split<true>(parts[k], i, bits[i]);
-  }
-  EACH (k, PRODUCTS) pin(parts[k].high);
-  EACH (k, EXACT ? PRODUCTS : 0) pin(parts[k].low);
-}
-
 // ---- Products
 
 using Sums = float[PLACES / 2];
 
-// Tensor cores round their sums towards zero. So each step starts from nothing, takes its small
-// terms first, and is added up outside. The swizzle goes by the bits of an address, so `places` may
-// be any row of a stage. The last HALO columns then come out as garbage.
-__forceinline__ void multiply(Sums &partial, const Parts &parts, u32 places) {
-  const u64 first = tile_descriptor(places, 0);
-  wgmma_begin();
-  EACH (k, EXACT ? PRODUCTS : 0) {
-    const u64 high = first + 2 * k, low = high + PART_BYTES / 16;
-    if (IS_BRIEF) wgmma<bf16>(partial, parts[k].low, low, k > 0);
-    if (IS_BRIEF) continue;
-    wgmma<float>(partial, parts[k].low, high, k > 0);
-    wgmma<float>(partial, parts[k].high, low);
-  }
-  EACH (k, PRODUCTS) wgmma<float>(partial, parts[k].high, first + 2 * k, EXACT || k > 0);
-  wgmma_commit();
+// The warp's 16 filters, from byte 32 * k of their depth.
+__forceinline__ void load_filters(u32 (&out)[4], const Weights &ring, int k) {
+  const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 % (JOB_FILTERS / 16) * 16 + lane % 16;
+  load_matrices(out, ring.data() + swizzled(row, 2 * k + lane / 16));
 }
 
-__forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights, u32 warp) {
+// The swizzle goes by the bits of an address, so a tile may begin at any row of a stage. The last
+// HALO columns then come out as garbage.
+__forceinline__ u32 places_of(const Stages &ring, u32 tap) {
+  return __shfl_sync(~0u, ring.data(), 0) + tap * SHIFT * SWIZZLE_BYTES;
+}
+
+// One slab under one tap. Tensor cores round their sums towards zero. So each step starts from
+// nothing, takes its small terms first, and is added up outside.
+struct SplitStep {
+  Fragment<4> parts[PRODUCTS];
+
+  __forceinline__ void take_weights(const Weights &ring) {
+    EACH (k, PRODUCTS) {
+      u32 bits[4];
+      load_filters(bits, ring, k);
+      EACH (i, 4) split<true>(parts[k], i, bits[i]);
+    }
+    EACH (k, PRODUCTS) pin(parts[k].high);
+    EACH (k, EXACT ? PRODUCTS : 0) pin(parts[k].low);
+  }
+
+  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap) const {
+    const u64 first = tile_descriptor(places_of(ring, tap), 0);
+    wgmma_begin();
+    EACH (k, EXACT ? PRODUCTS : 0) {
+      const u64 high = first + 2 * k, low = high + PART_BYTES / 16;
+      if (IS_BRIEF) wgmma<bf16>(partial, parts[k].low, low, k > 0);
+      if (IS_BRIEF) continue;
+      wgmma<float>(partial, parts[k].low, high, k > 0);
+      wgmma<float>(partial, parts[k].high, low);
+    }
+    EACH (k, PRODUCTS) wgmma<float>(partial, parts[k].high, first + 2 * k, EXACT || k > 0);
+    wgmma_commit();
+  }
+
+  __forceinline__ float unit(int) const { return 1; }
+};
+
+struct PairedStep {
+  PairedRows filters;
+  Lanes<u32, 4> units[2];
+
+  __forceinline__ void take_weights(const Weights &ring) {
+    filters.take_paired([&](u32(&out)[4], int k) { load_filters(out, ring, k); });
+  }
+
+  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap) {
+    filters.multiply(partial, places_of(ring, tap));
+    const u32 *bytes = (u32 *)__cvta_shared_to_generic(ring.data() + PART_BYTES + tap * 128);
+    EACH (i, 2) units[i] = load<4>(bytes, threadIdx.x % 4 * 2 + i), pin(units[i].lanes);
+  }
+
+  // Of a sum.
+  __forceinline__ float unit(int i) const {
+    const int byte = i / 4 * 2 + i % 2;
+    return __uint_as_float(
+        __byte_perm(units[byte / 16].lanes[byte / 4 % 4], 0, byte % 4 << 12 | 0x444));
+  }
+};
+
+__forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights) {
   const bool is_first_lane = threadIdx.x % 32 == 0;
   Sums partial = {};
 #pragma unroll 1
@@ -225,11 +282,15 @@ __forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights, u32 w
 #pragma unroll(TAPS_X <= 5 ? TAPS_X : 1)
     for (u32 i = 0; i < TAPS_X; i++) {
       const u32 tap = tap_of(i);
-      Parts parts;
-      take_weights(parts, weights, warp % (JOB_FILTERS / 16) * 16);
+#if PAIRED
+      PairedStep step;
+#else
+      SplitStep step;
+#endif
+      barrier_wait(weights.full(), weights.lap);
+      step.take_weights(weights);
       if (tap < PHASES) barrier_wait(stages.full(), stages.lap);
-      multiply(partial, parts,
-               __shfl_sync(~0u, stages.data(), 0) + tap / PHASES * SHIFT * SWIZZLE_BYTES);
+      step.multiply(partial, stages, tap / PHASES);
       if (is_first_lane) barrier_arrive(weights.empty());
       weights.advance(1);
       wgmma_wait<0>();
@@ -238,7 +299,7 @@ __forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights, u32 w
         if (is_first_lane) barrier_arrive(stages.empty());
         stages.advance(TILES);
       }
-      EACH (e, PLACES / 2) sums[e] += partial[e];
+      EACH (e, PLACES / 2) sums[e] = fmaf(partial[e], step.unit(e), sums[e]);
     }
   }
 }
@@ -303,7 +364,7 @@ __forceinline__ void finish(const Args &a, const Job &job, const Sums &sums, flo
   for (u32 half = 0; half < 2; half++) {
     float all = 0;
     EACH (i, PLACES / 4) {
-      const float sum = half ? sums[PLACES / 4 + i] : sums[i];
+      const float sum = plain_sum(half ? sums[PLACES / 4 + i] : sums[i], PAIR_UNIT);
       room[sum_index(i / 2 % 2 * 8 + lane / 4, i / 4 * 8 + lane % 4 * 2 + i % 2)] = sum;
       if (half * HALF + i / 4 * 8 + lane % 4 * 2 + i % 2 < OUTPUT_PLACES) all += sum;
     }
@@ -321,7 +382,7 @@ __forceinline__ void compute(const Args &a, char *shared, u32 warp) {
 #pragma unroll 1
   for (Index number = blockIdx.x; number < JOBS; number += gridDim.x) {
     Sums sums = {};
-    sum_job(sums, stages, weights, warp);
+    sum_job(sums, stages, weights);
     finish(a, Job(number, warp / 4), sums, (float *)(shared + Weights::END + warp * SUM_BYTES));
   }
 }

@@ -250,7 +250,8 @@ __forceinline__ void finish(const Args &a, const Total *shared, int blocks, int 
       }
     if constexpr (same_type<T, float>) {
       float all = 0;
-      EACH (i, BATCH * LANES) all += totals[i / LANES][i % LANES];
+      EACH (i, BATCH)
+        EACH (lane, LANES) all += totals[i][lane] = plain_sum(totals[i][lane], PAIR_UNIT);
       if (all != all)
         EACH (i, BATCH)
           EACH (lane, LANES)

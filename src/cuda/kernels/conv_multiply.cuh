@@ -9,7 +9,7 @@
 constexpr int THREADS = 32 * WARPS, BLOCKS_M = TILE_M / WARPS / 16, BLOCKS_N = TILE_N / 8;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * 128;
 // The columns of so many steps are split while their rows are on the way.
-constexpr int SPLIT_AHEAD = !HOPPER || !same_type<T, float> ? 0 : STAGES < 2 ? STAGES : 2;
+constexpr int SPLIT_AHEAD = !HOPPER || !same_type<T, float> || PAIRED ? 0 : STAGES < 2 ? STAGES : 2;
 constexpr int OWN_FILTERS = (TILE_N * 8 + THREADS - 1) / THREADS;
 
 using Total = Accumulator<T>;
@@ -32,7 +32,33 @@ __forceinline__ void load_rows(u32 (&out)[4], u32 stage, u32 first, int k) {
   load_matrices(out, stage + (first + lane % 16) * 128 + ((2 * k + lane / 16) ^ lane % 8) * 16);
 }
 
-#if HOPPER
+#if PAIRED
+#include "pairs.cuh"
+
+struct Multiplier {
+  u32 stages;
+  Sums sums;
+  float partial[BLOCKS_N * 4];
+  PairedRows rows;
+
+  __forceinline__ void anticipate(Index) {}
+  __forceinline__ void prepare(u32, Index) { publish_shared(); }
+  __forceinline__ void begin() {}
+  __forceinline__ void end() {}
+
+  __forceinline__ void multiply(u32 stage, Index) {
+    static_assert(BLOCKS_M == 1);
+    rows.take_floats(
+        [&](u32(&out)[4], int k) { load_rows(out, stages + stage, member() / 32 * 16, k); });
+    rows.multiply(partial, stages + stage + TILE_M * 128);
+  }
+
+  __forceinline__ void settle(bool) {
+    wgmma_wait<0>();
+    rows.add(reinterpret_cast<float(&)[BLOCKS_N * 4]>(sums), partial);
+  }
+};
+#elif HOPPER
 #include "hopper.cuh"
 
 __forceinline__ float rounded(float x) {

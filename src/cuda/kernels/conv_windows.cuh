@@ -1,5 +1,6 @@
 // Where the window of an output position lies in a convolution's input, with channels last.
 #pragma once
+#include "pairs.cuh"
 
 constexpr Index TAPS = TAPS_Z * TAPS_Y * TAPS_X, DEPTH = TAPS * INPUTS, CHANNELS = GROUPS * INPUTS;
 
@@ -37,7 +38,7 @@ __forceinline__ float plain_product(const Args &a, Index row, Index filter, Read
   for (Index k = 0; k < DEPTH && sum == sum; k++) {
     const Place step = step_of(a, k);
     const float x = is_inside(a, window, step) ? input_at(Index(window.offset + step.offset)) : 0;
-    sum += x * widen(WEIGHT[filter * DEPTH + k]);
+    sum += x * weight_at(WEIGHT, filter * DEPTH + k, PAIR_UNIT);
   }
   return sum;
 }

@@ -3,12 +3,14 @@
 #pragma once
 constexpr int RESULTS = LANES;
 #include "epilogue.cuh"
+#include "pairs.cuh"
 
 // An infinite or huge operand can falsely make an exact sum NaN, which is then computed plainly.
-__noinline__ float mended(float sum, const T *input, const W *weight, Index depth) {
+__noinline__ float mended(float sum, const T *input, const W *weight, Index depth, float unit) {
   if (sum == sum) return sum;
   sum = 0;
-  for (Index k = 0; k < depth && sum == sum; k++) sum += widen(input[k]) * widen(weight[k]);
+  for (Index k = 0; k < depth && sum == sum; k++)
+    sum += widen(input[k]) * weight_at(weight, k, unit);
   return sum;
 }
 
@@ -36,13 +38,14 @@ __forceinline__ void finish_rows(const Args &a, Rows<COUNT, BATCH> &own, const C
     EACH (i, BATCH) {
       EACH (e, LANES) sums[i][e] = Total(-0.f);
       add_up(rows[i], sums[i]);
+      EACH (e, PAIRED * LANES) sums[i][e] = plain_sum(sums[i][e], PAIR_UNIT);
       EACH (e, LANES) has_nan |= sums[i][e] != sums[i][e];
     }
     if (EXACT && has_nan) {
       EACH (i, BATCH)
         EACH (e, LANES)
           sums[i][e] = mended(sums[i][e], INPUT + (own.top + rows[i]) * K,
-                              WEIGHT + (own.group * LANES + e) * K, K);
+                              WEIGHT + (own.group * LANES + e) * K, K, PAIR_UNIT);
     }
     EACH (i, BATCH) add_bias(sums[i], columns, statistics + rows[i]);
   };

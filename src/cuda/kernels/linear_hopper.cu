@@ -2,11 +2,12 @@
 // weights first. The partial sums of a row meet in the shared memory of one block, which adds them
 // in a fixed order and runs the epilogue.
 //
-// For EXACT, the left operand is split in registers. Tensor cores cut the right one short as they
-// read it, and helper warps store the rest behind it.
+// For SPLITS_RIGHT, the left operand is split in registers. Tensor cores cut the right one short as
+// they read it, and helper warps store the rest behind it.
 #include "linear_ring.cuh"
 
-constexpr int HELPERS = EXACT ? 32 * SPLITTING_WARPS : 32, THREADS = 128 * GROUPS + 32 + HELPERS;
+constexpr int HELPERS = SPLITS_RIGHT ? 32 * SPLITTING_WARPS : 32,
+              THREADS = 128 * GROUPS + 32 + HELPERS;
 constexpr int OWN_ROWS = (TILE_M + BLOCKS - 1) / BLOCKS;  // the rows that a block finishes
 constexpr int ROW_THREADS = TILE_N / LANES, ROWS_AT_ONCE = THREADS / ROW_THREADS;
 // A block's sums take the place of its stages, as a parcel [DEPTH_GROUPS, OWN_ROWS, SUM_STRIDE] for
@@ -49,30 +50,38 @@ __forceinline__ void help(const Args &a, const Share &share, char *shared) {
     const Index group = share.edge / LANES + helper + i * HELPERS;
     columns[i] = Columns::read(a, group, group < N / LANES);
   }
-  if (EXACT) split_right(shared, share.steps, helper);
+  if (SPLITS_RIGHT) split_right(shared, share.steps, helper);
   EACH (i, OWN)
     if (helper + i * HELPERS < ROW_THREADS)
       ((Columns *)(shared + COLUMNS_AT))[helper + i * HELPERS] = columns[i];
 }
 
+// Halves are TF32 numbers too, so the parts of paired weights serve as they are.
+__forceinline__ void split_left(Fragment<4> (&left)[PRODUCTS], const Ring &ring, int first_row) {
+  u32 bits[PRODUCTS][4];
+  EACH (k, PRODUCTS) load_left(bits[k], ring, first_row, k);
+  EACH (k, PRODUCTS)
+    EACH (i, 4) {
+      if (!PAIRED) left[k].set(i, __uint_as_float(bits[k][i]));
+      if (!PAIRED) continue;
+      left[k].high[i] = __float_as_uint(half_of(bits[k % 2][i], k / 2));
+      left[k].low[i] = __float_as_uint(half_of(bits[2 + k % 2][i], k / 2));
+    }
+  EACH (k, PRODUCTS) pin(left[k].high), pin(left[k].low);
+}
+
 // Tensor cores round their sums towards zero. So each stage starts from nothing, takes its small
 // terms first, and is added up outside. Warpgroups take turns, so that one adds and splits while
 // another multiplies.
-template <int COUNT>
-__forceinline__ void multiply_exactly(float (&sums)[COUNT], Ring ring, int steps, int group) {
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % (4 * ROW_GROUPS) * 16 + lane % 16;
+template <class Sum, int COUNT>
+__forceinline__ void multiply_exactly(Sum (&sums)[COUNT], Ring ring, int steps, int group) {
   const int turns = steps * ROW_GROUPS;
-  float partial[COUNT] = {};
+  Sum partial[COUNT] = {};
 #pragma unroll 1
   for (int turn = group; turn < turns; turn += GROUPS, ring.advance(DEPTH_GROUPS)) {
     barrier_wait(ring.full(), ring.lap);
     Fragment<4> left[PRODUCTS];
-    EACH (k, PRODUCTS) {
-      u32 bits[4];
-      load_matrices(bits, ring.left() + swizzled(row, 2 * k + lane / 16));
-      EACH (i, 4) left[k].set(i, __uint_as_float(bits[i]));
-    }
-    EACH (k, PRODUCTS) pin(left[k].high), pin(left[k].low);
+    split_left(left, ring, group % ROW_GROUPS * 64);
     const u32 right = __shfl_sync(~0u, ring.right(), 0);  // which keeps it in a uniform register
     if (turn) sync_threads(FIRST_TURN + group, 256);
     wgmma_begin();
@@ -85,8 +94,8 @@ __forceinline__ void multiply_exactly(float (&sums)[COUNT], Ring ring, int steps
     wgmma_commit();
     wgmma_wait<0>();
     pin(partial);
-    if (lane == 0) barrier_arrive(ring.empty());
-    EACH (i, COUNT) sums[i] += partial[i];
+    if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+    EACH (i, COUNT) sums[i] = fmaf(partial[i], PAIRED ? 0.5f : 1, sums[i]);
   }
 }
 
@@ -96,12 +105,12 @@ __forceinline__ void compute(const Share &share, char *shared, u32 group) {
   Ring ring = {shared_address(shared), part};
   Multiplier multiplier;
   Sums &sums = multiplier.sums;
-#if EXACT
-  multiply_exactly(sums, ring, share.steps, group);
-#else
-  multiplier.take(ring, (share.steps + DEPTH_GROUPS - 1 - part) / DEPTH_GROUPS, first_row);
-  multiplier.end();
-#endif
+  if constexpr (SPLITS_RIGHT) {
+    multiply_exactly(sums, ring, share.steps, group);
+  } else {
+    multiplier.take(ring, (share.steps + DEPTH_GROUPS - 1 - part) / DEPTH_GROUPS, first_row);
+    multiplier.end();
+  }
   const auto row_at = [&](u32 row) {
     const u32 block = BLOCKS > 1 ? row / OWN_ROWS : 0;
     return (Total *)(shared + HEAD_BYTES) +

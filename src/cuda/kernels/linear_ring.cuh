@@ -7,11 +7,13 @@
 #pragma once
 #include "hopper.cuh"
 #include "linear.cuh"
+#include "ring.cuh"
 
 constexpr int LEFT_ROWS = SWAPPED ? TILE_N : TILE_M, RIGHT_ROWS = SWAPPED ? TILE_M : TILE_N;
 constexpr int ROW_GROUPS = LEFT_ROWS / 64, DEPTH_GROUPS = GROUPS / ROW_GROUPS;
 constexpr int LEFT_BYTES = LEFT_ROWS * SWIZZLE_BYTES, RIGHT_BYTES = RIGHT_ROWS * SWIZZLE_BYTES;
-constexpr int STAGE_BYTES = LEFT_BYTES + (EXACT ? 2 : 1) * RIGHT_BYTES;
+constexpr bool SPLITS_RIGHT = EXACT && (SWAPPED || !PAIRED);  // into two tiles of TF32
+constexpr int STAGE_BYTES = LEFT_BYTES + (SPLITS_RIGHT ? 2 : 1) * RIGHT_BYTES;
 constexpr int TILE_K = SWIZZLE_BYTES / sizeof(T), PRODUCTS = SWIZZLE_BYTES / 32;
 // The head, before the stages, begins with barriers.
 constexpr int COLUMNS_AT = 1024, STATISTICS_AT = HEAD_BYTES - TILE_M * sizeof(Statistic);
@@ -27,18 +29,10 @@ struct Parameters {
 
 using Sums = Total[RIGHT_ROWS / 2];
 
-// A place in the ring.
-struct Ring {
-  u32 base, slot = 0, lap = 0;
-
-  __forceinline__ u32 full() const { return base + 24 * slot; }
-  __forceinline__ u32 empty() const { return full() + 8; }
-  __forceinline__ u32 right_landed() const { return EXACT ? full() + 16 : full(); }
+struct Ring : RingPlace<STAGES, 0, 24> {
+  __forceinline__ u32 right_landed() const { return SPLITS_RIGHT ? full() + 16 : full(); }
   __forceinline__ u32 left() const { return base + HEAD_BYTES + slot * STAGE_BYTES; }
   __forceinline__ u32 right() const { return left() + LEFT_BYTES; }
-  __forceinline__ void advance(int count) {
-    if ((slot += count) >= STAGES) slot -= STAGES, lap++;
-  }
 };
 
 // A barrier is made by one thread of a warp at a time, so the first eight warps share them.
@@ -47,9 +41,9 @@ __forceinline__ void prepare_ring(const Parameters &p, u32 base, u32 warp) {
   if (warp == 8) prefetch_map(p.weight), prefetch_map(p.input);
   if (warp == 9) barrier_init(base + INPUTS_READY_AT, 1);
   for (Ring ring = {base, warp}; warp < 8 && ring.slot < STAGES; ring.slot += 8) {
-    barrier_init(ring.full(), EXACT ? 1 + SPLITTING_WARPS : 2);
+    barrier_init(ring.full(), SPLITS_RIGHT ? 1 + SPLITTING_WARPS : 2);
     barrier_init(ring.empty(), 4 * ROW_GROUPS);
-    if (EXACT) barrier_init(ring.right_landed(), 1);
+    if (SPLITS_RIGHT) barrier_init(ring.right_landed(), 1);
   }
   publish_shared();
 }
@@ -81,7 +75,7 @@ __forceinline__ void fetch(const Parameters &p, const Share &share, const Ring &
   barrier_expect(barrier, is_left ? LEFT_BYTES : RIGHT_BYTES);
   // A large input would push the addend out of L2.
   const auto copy = !STREAMS    ? copy_box
-                    : is_weight ? copy_reordered_box
+                    : is_weight ? copy_reordered_box<4 * LANES>
                     : SUMMED    ? copy_last_box
                                 : copy_box;
   copy(is_left ? ring.left() : ring.right(), is_weight ? p.weight : p.input,
@@ -147,6 +141,34 @@ __forceinline__ void feed(const Parameters &p, u32 tiles, Ring ring) {
   if (gridDim.x * BLOCKS <= MOST_PREFETCHING_BLOCKS) prefetch_share_to_l2(NEXT_WEIGHT, NEXT_BYTES);
 }
 
+// The warp's 16 left rows, from byte 32 * k of their depth.
+__forceinline__ void load_left(u32 (&out)[4], const Ring &ring, int first_row, int k) {
+  const u32 lane = threadIdx.x % 32, row = first_row + threadIdx.x / 32 % 4 * 16 + lane % 16;
+  load_matrices(out, ring.left() + swizzled(row, 2 * k + lane / 16));
+}
+
+#if PAIRED
+// A warpgroup's products.
+struct Multiplier {
+  Sums sums = {}, partial = {};
+
+  // Adds `steps` stages, from `ring` on, for the left rows from `first_row`.
+  __forceinline__ void take(Ring &ring, int steps, int first_row) {
+#pragma unroll 1
+    for (int step = 0; step < steps; step++, ring.advance(DEPTH_GROUPS)) {
+      PairedRows rows;
+      barrier_wait(ring.full(), ring.lap);
+      rows.take_floats([&](u32(&out)[4], int k) { load_left(out, ring, first_row, k); });
+      rows.multiply(partial, __shfl_sync(~0u, ring.right(), 0));
+      wgmma_wait<0>();
+      if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+      rows.add(sums, partial);
+    }
+  }
+
+  __forceinline__ void end() {}
+};
+#else
 // A warpgroup's products, which run in the background from one `take` to the next.
 struct Multiplier {
   Sums sums = {};
@@ -184,3 +206,4 @@ struct Multiplier {
     if (DEPTH_GROUPS == 1) release();
   }
 };
+#endif

@@ -7,9 +7,10 @@
 #include "linear_ring.cuh"
 
 constexpr int MULTIPLIERS = 256, HELPERS = 96, THREADS = MULTIPLIERS + HELPERS + 32;
-constexpr int CHUNK = 32, CHUNKS = TILE_N / CHUNK;
+constexpr int CHUNK = 4 * LANES, CHUNKS = TILE_N / CHUNK;
 constexpr int HEAD_READ = 1, HEAD_READY = 2;  // names of barriers; the second for each warpgroup
-static_assert(TILE_M == 128 && LANES == 8 && !SWAPPED && !EXACT && GROUPS == 2 && BLOCKS == 1);
+static_assert(TILE_M == 128 && LANES * sizeof(T) == 16 && !SWAPPED && !SPLITS_RIGHT &&
+              GROUPS == 2 && BLOCKS == 1);
 static_assert(COLUMNS_AT + TILE_N / LANES * sizeof(Columns) <=
               (FOLDS ? STATISTICS_AT : HEAD_BYTES));
 
@@ -35,9 +36,9 @@ __forceinline__ void help(const Args &a, u32 tiles, char *shared) {
 // A thread's part of a tile: LANES columns of each chunk, in two rows.
 struct Part {
   // By how many chunks the epilogue's loads run ahead. An addend's are made during the products.
-  static constexpr int AHEAD = SUMMED                              ? (CHUNKS <= 6 ? CHUNKS : 4)
-                               : sizeof(Kept) <= 48 && CHUNKS <= 6 ? 3
-                                                                   : 1;
+  static constexpr int AHEAD = SUMMED ? (CHUNKS <= 6 ? CHUNKS : 4)
+                               : sizeof(Kept) <= 48 && (CHUNKS <= 6 || PAIRED) ? 3
+                                                                               : 1;
   const u32 first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   const Share &share;
   Kept kept[CHUNKS][2];
@@ -61,6 +62,22 @@ struct Part {
     EACH (chunk, AHEAD) load(a, chunk);
   }
 
+  // Paired sums become plain ones. The loop that mends them stays rolled up, as it is seldom run.
+  __forceinline__ void settle(const Args &a, Sums &all) const {
+    constexpr int COUNT = TILE_N / 2;
+    float probe = 0;
+    EACH (i, COUNT) probe += all[i] = plain_sum(all[i], PAIR_UNIT);
+    if (probe == probe) return;
+#pragma unroll 1
+    for (int i = 0; i < COUNT && has(a, i / (2 * LANES)); i++) {
+      const Index column = group(i / (2 * LANES)) * LANES + i % (2 * LANES) / 4 * 2 + i % 2;
+      float sum = 0;
+      EACH (j, COUNT) sum = j == i ? all[j] : sum;
+      sum = mended(sum, INPUT + row(i / 2 % 2) * K, WEIGHT + column * K, K, PAIR_UNIT);
+      EACH (j, COUNT) all[j] = j == i ? sum : all[j];
+    }
+  }
+
   __forceinline__ void finish(const Args &a, const Sums &all, const char *shared) {
     Statistic statistics[2] = {};
     EACH (half, 2 * FOLDS)
@@ -72,7 +89,7 @@ struct Part {
       const Columns columns = ((const Columns *)(shared + COLUMNS_AT))[4 * chunk + threadIdx.x % 4];
       EACH (half, 2) {
         Total sums[LANES];
-        EACH (e, LANES) sums[e] = all[16 * chunk + e / 2 * 4 + 2 * half + e % 2];
+        EACH (e, LANES) sums[e] = all[2 * LANES * chunk + e / 2 * 4 + 2 * half + e % 2];
         add_bias(sums, columns, statistics + half);
         const auto result = finished(a, row(half), group(chunk), kept[chunk][half], sums, columns,
                                      statistics + half);
@@ -103,6 +120,7 @@ __forceinline__ void work(const Args &a, u32 tiles, Ring ring, const char *share
     if (SUMMED) part.begin(a), multiplier.take(ring, late, group * 64);
     multiplier.end();
     if (!SUMMED) part.begin(a);
+    if (PAIRED) part.settle(a, multiplier.sums);
     sync_threads(HEAD_READY + group, 128 + HELPERS);
     part.finish(a, multiplier.sums, shared);
     __syncwarp();

@@ -1,6 +1,6 @@
 // Float32 convolutions that fill a Hopper GPU. The input and the result may have channels first.
 //
-// Floor: the arithmetic, at 400 TFLOP/s for each TF32 product and twice that for each in bfloat16;
+// Floor: the arithmetic, at 400 TFLOP/s for each TF32 product and twice that for each in 16 bits;
 // or one pass over the input and the result.
 #include <inttypes.h>
 #include <string.h>
@@ -9,6 +9,7 @@
 #include "cuda/fusion.h"
 #include "cuda/hopper.h"
 #include "cuda/launch.h"
+#include "cuda/pairs.h"
 #include "cuda/product.h"
 
 enum { FILTERS = 64, SLAB = 32, MOST_HALO = 24, THREADS = 512 };
@@ -115,7 +116,8 @@ void add_broad_variant(Kernel *k, const Geometry *c, Sym *condition) {
                    ", SHARED_BYTES = %d;\n"
                    "constexpr bool IS_BRIEF = %d, TURNS_INPUT = %d, TURNS_RESULT = %d;\n",
                    p.places, p.tiles, p.phases, p.shift, p.halo, gpu->shared_bytes,
-                   product_is_exact(k->target, k->node) && c->depth >= LEAST_BRIEF_DEPTH,
+                   product_is_exact(k->target, k->node) && c->depth >= LEAST_BRIEF_DEPTH &&
+                       !pair_unit(g, k->node),
                    x->op == OP_TRANSPOSE && !is_stored(k->s, x), turns_result(k));
   Sym *blocks = sym_min(g, p.jobs, sym_int(g, gpu->multiprocessors));
   kernel_variant(k,
@@ -136,6 +138,6 @@ static void build_broad_conv(Kernel *k) {
 
 const KernelOp broad_conv_kernels[] = {
     {OP_CONV, accepts, build_broad_conv, .in_memory = 2, .read_often = 1, .has_epilogue = true,
-     .turns_result = true},
+     .turns_result = true, .takes_pairs = true},
     {0},
 };

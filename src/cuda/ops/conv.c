@@ -7,6 +7,7 @@
 
 #include "cuda/convolution.h"
 #include "cuda/hopper.h"
+#include "cuda/pairs.h"
 #include "ir/fused_conv.h"
 
 typedef struct {
@@ -32,7 +33,7 @@ static const Tiles hopper_float_tiles = {.large = {128, 64, 8, 1, 2},
                                          .narrow = {64, 48, 4, 2, 1, 64, 2}};
 static const Tiles other_tiles = {.large = {128, 64, 4, 1, 2}, .small = {64, 32, 4, 2, 2}};
 
-enum { SLAB_BYTES = 128, MOST_STAGES = 9, MOST_SPLIT = 8, LEAST_BROAD_USES = 256 };
+enum { SLAB_BYTES = 128, MOST_STAGES = 9, LEAST_BROAD_USES = 256 };
 
 static bool accepts_product(const Target *target, Graph *g, Node *node) {
   (void)target;
@@ -66,9 +67,11 @@ static Sym *tile_count(Graph *g, const Geometry *c, Tile tile) {
 static Variant variant_of(Kernel *k, const Geometry *c, Tile tile) {
   enum { BARRIER_BYTES = 16, TILE_ALIGNMENT = 1024 };
   int stage_bytes = (tile.rows + tile.columns) * SLAB_BYTES;
-  int low_bytes = is_hopper(k) && k->node->dtype == F32 ? 2 * tile.columns * SLAB_BYTES : 0;
+  bool splits_columns = is_hopper(k) && k->node->dtype == F32 && !pair_unit(k->g, k->node);
+  int low_bytes = splits_columns ? 2 * tile.columns * SLAB_BYTES : 0;
   int row_bytes = (tile.columns + 8) * (int)sizeof(float);
-  int inbox_bytes = tile.split_from ? BARRIER_BYTES + (tile.rows + MOST_SPLIT) * row_bytes : 0;
+  int inbox_bytes =
+      tile.split_from ? BARRIER_BYTES + (tile.rows + MOST_CLUSTER_BLOCKS) * row_bytes : 0;
   int room = (shared_room(k->target->gpu, tile.resident) - inbox_bytes) / tile.teams - low_bytes;
   int64_t fitting = min64(max64(room / stage_bytes, 2), MOST_STAGES);
   int stages = (int)min64(fitting, ceil_div(slab_count(k, c), tile.teams));
@@ -95,12 +98,10 @@ static Variant alone(const Kernel *k, Variant variant) {
   return variant;
 }
 
-// How many clusters of `blocks` blocks run at once. A cluster lies within one group of 16 or 18
-// multiprocessors, which leaves some out where a block has one to itself.
+// Blocks that can share a multiprocessor leave none out.
 static int64_t cluster_count(const Kernel *k, Tile tile, int blocks) {
-  static const int of_132[MOST_SPLIT + 1] = {0, 132, 66, 39, 30, 22, 17, 15, 15};
-  int multiprocessors = k->target->gpu->multiprocessors;
-  return tile.resident > 1 ? multiprocessors / blocks : of_132[blocks] * multiprocessors / 132;
+  const Gpu *gpu = k->target->gpu;
+  return tile.resident > 1 ? gpu->multiprocessors / blocks : cluster_room(gpu, blocks);
 }
 
 // The variants of `tile` where `condition` holds, with the largest cluster that fits first.
@@ -108,7 +109,8 @@ static void add_tile(Kernel *k, const Geometry *c, Tile tile, Sym *condition) {
   Graph *g = k->g;
   Variant variant = variant_of(k, c, tile);
   if (tile.resident == 1) variant = alone(k, variant);
-  int blocks = tile.split_from ? (int)min64(MOST_SPLIT, slab_count(k, c) / tile.least_slabs) : 1;
+  int blocks =
+      tile.split_from ? (int)min64(MOST_CLUSTER_BLOCKS, slab_count(k, c) / tile.least_slabs) : 1;
   for (; blocks > 1; blocks--) {
     Variant split = variant;
     Sym *fits = sym_less(g, variant.grid[0], sym_int(g, cluster_count(k, tile, blocks) + 1));
@@ -139,7 +141,7 @@ static void add_tiles(Kernel *k, const Geometry *c, const Tiles *tiles) {
   }
   if (tiles->narrow.rows && slab_count(k, c) >= tiles->narrow.split_from) {
     Tile narrow = fitted(k, c, tiles->narrow);
-    Sym *clusters = sym_int(g, cluster_count(k, narrow, MOST_SPLIT) + 1);
+    Sym *clusters = sym_int(g, cluster_count(k, narrow, MOST_CLUSTER_BLOCKS) + 1);
     add_tile(k, c, narrow, sym_less(g, tile_count(g, c, narrow), clusters));
   }
   add_tile(k, c, fitted(k, c, tiles->small), sym_int(g, 1));
@@ -191,7 +193,8 @@ static void build_product(Kernel *k) {
 }
 
 const KernelOp conv_kernels[] = {
-    {OP_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true},
+    {OP_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true,
+     .takes_pairs = true},
     {OP_INTEGER_CONV, accepts_product, build_product, .in_memory = 3, .has_epilogue = true},
     {0},
 };

@@ -2,7 +2,7 @@
 // elementwise epilogue.
 //
 // Floors on an H100: 1.5 us for a launch and one trip to L2; 85 kB/us into one multiprocessor;
-// 770 TFLOP/s in half precision, and a sixth of that in exact float32.
+// 770 TFLOP/s in half precision, and in exact float32 a sixth of that, or with pairs a third.
 #include <stddef.h>
 #include <string.h>
 
@@ -11,11 +11,12 @@
 #include "cuda/hopper.h"
 #include "cuda/launch.h"
 #include "cuda/linear_tiling.h"
+#include "cuda/pairs.h"
 #include "cuda/product.h"
 
 // The step's first operands. The weights that it fetches to L2 are those of the next layer.
 enum { WORD_ROWS, WORD_INPUT, WORD_WEIGHT, WORD_NEXT_WEIGHT, WORD_NEXT_BYTES };
-enum { MOST_PREFETCHED = 12 << 20, MOST_STEPS_AHEAD = 8, BOX_BYTES = 128, STREAM_LANES = 8 };
+enum { MOST_PREFETCHED = 12 << 20, MOST_STEPS_AHEAD = 8, BOX_BYTES = 128 };
 
 typedef struct {
   Layer layer;
@@ -31,12 +32,11 @@ bool is_hopper_linear(const Target *target, Graph *g, Node *node) {
 }
 
 static Status encode_map(CUtensorMap *out_map, const Plan *plan, uint64_t address, int64_t rows,
-                         int64_t pitch, int box_rows, bool is_reordered) {
+                         int64_t pitch, int box_rows, int lanes) {
   int bytes = plan->layer.element_bytes;
-  return encode_boxes(
-      out_map, address,
-      (Boxes){plan->type, bytes, rows, plan->layer.depth * bytes, pitch * bytes, box_rows,
-              BOX_BYTES, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, is_reordered});
+  return encode_boxes(out_map, address,
+                      (Boxes){plan->type, bytes, rows, plan->layer.depth * bytes, pitch * bytes,
+                              box_rows, BOX_BYTES, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, lanes});
 }
 
 static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
@@ -50,9 +50,9 @@ static Status launch_linear(Launch *launch, const Step *step, uint64_t *words) {
     uint64_t args[1 + MAX_OPERANDS];
   } parameters;
   TRY(encode_map(&parameters.input, plan, words[WORD_INPUT], rows, plan->input_pitch, tiling->rows,
-                 false));
+                 0));
   TRY(encode_map(&parameters.weight, plan, words[WORD_WEIGHT], plan->layer.columns,
-                 plan->layer.depth, tiling->columns, tiling->is_streamed));
+                 plan->layer.depth, tiling->columns, tiling->is_streamed ? tiling->lanes : 0));
   memcpy(parameters.args, words - 1, (1 + step->operands.count) * sizeof *words);
   int64_t tiles = ceil_div(rows, tiling->rows) * ceil_div(plan->layer.columns, tiling->columns);
   if (tiling->is_streamed) tiles = min64(tiles, launch->target->gpu->multiprocessors);
@@ -124,6 +124,7 @@ static void build_linear(Kernel *k) {
                         p.depth->value,
                         dtype_size(node->in[0]->dtype),
                         product_is_exact(k->target, node),
+                        pair_unit(g, node) != 0,
                         folds_norm(k),
                         least_rows(k, &p)};
   plan->input_pitch = ir_dim(g, stored_rows(node->in[0]), -1)->value;
@@ -135,15 +136,19 @@ static void build_linear(Kernel *k) {
   // Without a value at first, so that no other argument comes to share these places.
   add_operand(k->s, step, (Operand){0});
   add_operand(k->s, step, (Operand){0});
-  Text narrow = define_layer(k, 4), wide = define_layer(k, STREAM_LANES);
+  TilingRanges ranges = choose_tilings(g->arena, k->target->gpu, &plan->layer);
+  Text sources[MOST_LINEAR_LANES + 1] = {0};
+  FOR_EACH (range, ranges) {
+    Text *source = &sources[range->tiling.lanes];
+    if (!source->arena) *source = define_layer(k, range->tiling.lanes);
+  }
   step->operands.items[WORD_NEXT_WEIGHT] = step->operands.items[WORD_NEXT_BYTES] =
       number_operand(sym_int(g, 0));
   announce_weights(k);
 
-  TilingRanges ranges = choose_tilings(g->arena, k->target->gpu, &plan->layer);
   FOR_EACH (range, ranges) {
     bool is_last = range == &ranges.items[ranges.count - 1];
-    k->source = range->tiling.is_streamed ? wide : narrow;
+    k->source = sources[range->tiling.lanes];
     add_variant(k, &range->tiling,
                 is_last ? NULL : sym_less(g, p.rows, sym_int(g, range->most_rows + 1)));
     if (step->variants.count > plan->ranges.count) VEC_PUSH(g->arena, plan->ranges, *range);
@@ -152,7 +157,7 @@ static void build_linear(Kernel *k) {
 
 const KernelOp hopper_linear_kernels[] = {
     {OP_LINEAR, is_hopper_linear, build_linear, .in_memory = 3, .read_often = 4,
-     .has_epilogue = true},
+     .has_epilogue = true, .takes_pairs = true},
     {OP_INTEGER_LINEAR, is_hopper_linear, build_linear, .in_memory = 3, .has_epilogue = true},
     {0},
 };
