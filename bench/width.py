@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 import skeleton
-from operators import PROVIDERS, Prepared, microseconds
+from operators import RUNNERS, Prepared, microseconds
 from score import distance, open_session, register
 from workloads import SKELETONS, Feeds, sentences
 
@@ -67,7 +67,7 @@ def prepare(runners: list[str], row: str) -> Prepared:
     model = skeleton.restore(SKELETONS / f"{name}.onnx.xz", 0).SerializeToString()
     drawn, runs = draw(np.random.default_rng(0)), {}
     for runner in runners:
-        session = open_session(model, PROVIDERS[runner], {}, {})
+        session = open_session(model, *RUNNERS[runner], {})
         runs[runner] = partial(
             session.run, None, {each.name: drawn[each.name] for each in session.get_inputs()}
         )
@@ -84,7 +84,7 @@ def main() -> None:
     print(f"{'ms':16}{'cuda':>9}{'mlx':>9} speed-up    error")
     for row in ROWS:
         if any(fnmatch.fnmatch(row, pattern) for pattern in patterns):
-            runs, error = prepare(list(PROVIDERS), row)
+            runs, error = prepare(["cuda", "mlx"], row)
             theirs, ours = (microseconds(run, budget=0.3) / 1e3 for run in runs.values())
             print(f"{row:16}{theirs:9.3f}{ours:9.3f}{theirs / ours:8.2f}x{error:9.1e}", flush=True)
 
