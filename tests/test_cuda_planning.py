@@ -36,6 +36,16 @@ def test_kernels_compile(driver, architecture):
     assert steps == [*layer, *layer, "softmax", "matmul", "reduce"]
 
 
+def test_every_tiling_of_an_integer_layer_compiles(driver):
+    code = """
+from harness import *
+feeds = [dict(x=np.ones((rows, 272), np.uint8)) for rows in (1, 300, 1500, 4099)]
+w = np.ones((272, 200), np.int8)
+print(lowered(model([node("MatMulInteger", "x w", "y")], feeds, constants=dict(w=w)), feeds[0]))
+"""
+    assert re.findall(r"^step (\w+)", driver.run(code), re.MULTILINE) == ["linear_hopper"]
+
+
 def test_float64_takes_our_kernels_even_without_enable_compile(driver):
     code = """
 from harness import *

@@ -86,6 +86,8 @@ static bool make_tiling(Tiling *t, Tile tile, int blocks, const Layer *layer) {
   bool may_stream = layer->element_bytes == 2 || layer->is_paired;
   if (t->is_streamed && (blocks > 1 || !may_stream || layer->columns % (4LL * t->lanes)))
     return false;
+  if (layer->element_bytes == 1 && t->columns > 32 && t->columns % 16)
+    return false;  // no such product
   // Exact products keep two sets of sums in registers.
   if (layer->is_exact && right_rows(t) > (t->is_streamed ? 128 : 96)) return false;
   return blocks == 1 || block_steps(layer, 1) >= 2 * (int64_t)blocks;

@@ -100,14 +100,14 @@ __forceinline__ void copy_last_box(u32 to, const TensorMap &map, int column, int
       : "memory");
 }
 
-// As `copy_box`, for a matrix whose rows the map reorders within runs of RUN.
-template <u32 RUN>
+// As `copy_box`, for a matrix whose rows the map reorders within runs of RUN_ROWS.
+template <u32 RUN_ROWS>
 __forceinline__ void copy_reordered_box(u32 to, const TensorMap &map, int column, int row,
                                         u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row / RUN), "r"(barrier)
+      "l"(&map), "r"(column), "r"(row / RUN_ROWS), "r"(barrier)
       : "memory");
 }
 
