@@ -39,8 +39,13 @@ I8, U8 = np.int8, np.uint8
 
 
 def whole(b, *shape, depth=1, dtype=None):
-    """Small whole numbers, so sparse that a sum over `depth` of them has about six terms."""
+    """Small whole numbers, so sparse that a sum over `depth` of them has about six terms.
+
+    Large float32 weights may have sixteenths in place of zeros, as a GPU stores dense ones in another form.
+    """
     values = b.random.integers(-2, 3, shape) * (b.random.random(shape) * depth < 6)
+    if (dtype or b.dtype) == F32 and depth > 1 and values.size > 1 << 14 and b.pick(0, 1, 1):
+        values = np.where(values, values, b.random.choice([-1 / 16, 1 / 16], shape))
     return values.astype(dtype or b.dtype)
 
 
