@@ -230,10 +230,12 @@ __forceinline__ void take_turns(const Args &a, const Job &job, const Memory &mem
     apply_masks(a, job.at, first, mask, scores);
     mask.read(a, job.at, first + job.step());
     const bool has_weight = sums.template weigh<true>(a, scores);
-    // This branch keeps the assembler from moving the wait ahead of the exponentials.
+    // This branch, which no warp takes, keeps the assembler from moving the wait ahead of the
+    // exponentials. One that only some took would have a warpgroup wait at different instructions.
     pin(flat<KEY_BLOCKS>(scores));
-    if (sums.has_moved) await_mix(sums, weights), sums.rescale();
+    if (!a.status) await_mix(sums, weights), sums.rescale();
     await_mix(sums, weights);
+    sums.rescale();
     if (has_weight) {
       EACH (i, TILE / 16) round_weights(weights[i], scores + 2 * i);
     } else {
