@@ -17,7 +17,7 @@ static Node *split_mix(Graph *g, Node *state, Node *position) {
 }
 
 // Each element is a function of its position, so every back end draws the same values. Only the
-// generator's state is an effect, and so has to reach memory.
+// generator's state is an effect.
 Node *ir_random(Graph *g, Shape shape, const int64_t *seed, bool in_pairs) {
   Node *token = ir_token(g);
   Node *state = ir_node(g, &(Node){OP_RANDOM, U64, SHAPE(sym_int(g, 1)), 1, &token,

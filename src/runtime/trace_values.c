@@ -199,6 +199,8 @@ static void leave_slot(Tracer *t, int slot) {
 static void close_segment(Tracer *t) {
   if (t->regions) arena_raise(t->g->arena, fail(STATUS_STOP, "a region cannot end a segment"));
   Node *token = t->g->token;
+  // A draw leaves nothing behind, so it need not be kept for its own sake.
+  while (token && token->op == OP_AFTER && token->in[1]->op == OP_RANDOM) token = token->in[0];
   if (token && token->op != OP_ARG)
     add_result(t, (PlanResult){token, token->dtype, token->shape, .output = -1});
   t->ended = true;
