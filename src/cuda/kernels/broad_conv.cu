@@ -41,8 +41,8 @@ constexpr int PART_BYTES = PLACES * SWIZZLE_BYTES, STAGE_TAPS = (TAPS_X + PHASES
 constexpr int SECOND_BYTES = PAIRED ? (STAGE_TAPS + 7) / 8 * 1024 : EXACT ? PART_BYTES : 0;
 using Stages = Ring<0, PAIRED ? 6 : 4, PART_BYTES + SECOND_BYTES>;
 using Weights = Ring<Stages::END, 3 * TILES, JOB_FILTERS * SWIZZLE_BYTES>;
-// Behind them each warp has room for half its sums.
-constexpr int HALF = PLACES / 2, SUM_STRIDE = TURNS_RESULT ? 72 : 20;
+// Behind them each warp has room for half the sums of the longest tile.
+constexpr int HALF = 64, SUM_STRIDE = TURNS_RESULT ? 72 : 20;
 constexpr int SUM_BYTES = (TURNS_RESULT ? 16 : HALF) * SUM_STRIDE * 4;
 static_assert(Weights::END + 8 * SUM_BYTES <= SHARED_BYTES);
 
@@ -220,6 +220,19 @@ __forceinline__ u32 places_of(const Stages &ring, u32 tap) {
   return __shfl_sync(~0u, ring.data(), 0) + tap * SHIFT * SWIZZLE_BYTES;
 }
 
+// Warpgroups that share their inputs take turns to start their products.
+struct Turns {
+  static constexpr bool IS_USED = PAIRED && TILES == 1;
+  u32 group;
+
+  __forceinline__ void await() const {
+    if (IS_USED) sync_threads(1 + group, 256);
+  }
+  __forceinline__ void pass() const {
+    if (IS_USED) signal_threads(2 - group, 256);
+  }
+};
+
 // One slab under one tap. Tensor cores round their sums towards zero. So each step starts from
 // nothing, takes its small terms first, and is added up outside.
 struct SplitStep {
@@ -235,7 +248,7 @@ struct SplitStep {
     EACH (k, EXACT ? PRODUCTS : 0) pin(parts[k].low);
   }
 
-  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap) const {
+  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap, Turns) const {
     const u64 first = tile_descriptor(places_of(ring, tap), 0);
     wgmma_begin();
     EACH (k, EXACT ? PRODUCTS : 0) {
@@ -260,8 +273,11 @@ struct PairedStep {
     filters.take_paired([&](u32(&out)[4], int k) { load_filters(out, ring, k); });
   }
 
-  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap) {
-    filters.multiply(partial, places_of(ring, tap));
+  __forceinline__ void multiply(Sums &partial, const Stages &ring, u32 tap, Turns turns) {
+    const u32 places = places_of(ring, tap);
+    turns.await();
+    filters.multiply(partial, places);
+    turns.pass();
     const u32 *bytes = (u32 *)__cvta_shared_to_generic(ring.data() + PART_BYTES + tap * 128);
     EACH (i, 2) units[i] = load<4>(bytes, threadIdx.x % 4 * 2 + i), pin(units[i].lanes);
   }
@@ -274,7 +290,7 @@ struct PairedStep {
   }
 };
 
-__forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights) {
+__forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights, Turns turns) {
   const bool is_first_lane = threadIdx.x % 32 == 0;
   Sums partial = {};
 #pragma unroll 1
@@ -290,7 +306,7 @@ __forceinline__ void sum_job(Sums &sums, Stages &stages, Weights &weights) {
       barrier_wait(weights.full(), weights.lap);
       step.take_weights(weights);
       if (tap < PHASES) barrier_wait(stages.full(), stages.lap);
-      step.multiply(partial, stages, tap / PHASES);
+      step.multiply(partial, stages, tap / PHASES, turns);
       if (is_first_lane) barrier_arrive(weights.empty());
       weights.advance(1);
       wgmma_wait<0>();
@@ -363,8 +379,8 @@ __forceinline__ void finish(const Args &a, const Job &job, const Sums &sums, flo
 #pragma unroll 1
   for (u32 half = 0; half < 2; half++) {
     float all = 0;
-    EACH (i, PLACES / 4) {
-      const float sum = plain_sum(half ? sums[PLACES / 4 + i] : sums[i], PAIR_UNIT);
+    EACH (i, HALF / 2) {
+      const float sum = plain_sum(half ? sums[(HALF / 2 + i) % (PLACES / 2)] : sums[i], PAIR_UNIT);
       room[sum_index(i / 2 % 2 * 8 + lane / 4, i / 4 * 8 + lane % 4 * 2 + i % 2)] = sum;
       if (half * HALF + i / 4 * 8 + lane % 4 * 2 + i % 2 < OUTPUT_PLACES) all += sum;
     }
@@ -378,13 +394,16 @@ __forceinline__ void finish(const Args &a, const Job &job, const Sums &sums, flo
 __forceinline__ void compute(const Args &a, char *shared, u32 warp) {
   Stages stages = {shared_address(shared), warp / 4 % TILES};
   Weights weights = {shared_address(shared)};
+  const Turns turns = {warp / 4};
   await_inputs();
+  if (turns.group) turns.pass();
 #pragma unroll 1
   for (Index number = blockIdx.x; number < JOBS; number += gridDim.x) {
     Sums sums = {};
-    sum_job(sums, stages, weights);
+    sum_job(sums, stages, weights, turns);
     finish(a, Job(number, warp / 4), sums, (float *)(shared + Weights::END + warp * SUM_BYTES));
   }
+  if (!turns.group) turns.await();
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1)

@@ -255,7 +255,8 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
 #define NAMES_40 NAMES_36 ",%43,%44,%45,%46"
 #define NAMES_48 NAMES_40 ",%47,%48,%49,%50,%51,%52,%53,%54"
 #define NAMES_56 NAMES_48 ",%55,%56,%57,%58,%59,%60,%61,%62"
-#define NAMES_64 NAMES_56 ",%63,%64,%65,%66,%67,%68,%69,%70"
+#define NAMES_60 NAMES_56 ",%63,%64,%65,%66"
+#define NAMES_64 NAMES_60 ",%67,%68,%69,%70"
 #define NAMES_80 NAMES_64 ",%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86"
 #define NAMES_96 NAMES_80 ",%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102"
 #define NAMES_104 NAMES_96 ",%103,%104,%105,%106,%107,%108,%109,%110"
@@ -272,6 +273,7 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
 #define SUMS_40(c, i) SUMS_32(c, i), SUMS_8(c, i + 32)
 #define SUMS_48(c, i) SUMS_32(c, i), SUMS_16(c, i + 32)
 #define SUMS_56(c, i) SUMS_48(c, i), SUMS_8(c, i + 48)
+#define SUMS_60(c, i) SUMS_56(c, i), SUMS_4(c, i + 56)
 #define SUMS_64(c, i) SUMS_32(c, i), SUMS_32(c, i + 32)
 #define SUMS_80(c, i) SUMS_64(c, i), SUMS_16(c, i + 64)
 #define SUMS_96(c, i) SUMS_64(c, i), SUMS_32(c, i + 64)
@@ -292,14 +294,15 @@ WGMMA_TEXT(u8, u8, "k32.s32.u8.u8", " ", " ")
   WGMMA(64, 128, 71, 72, __VA_ARGS__) WGMMA(80, 160, 87, 88, __VA_ARGS__)                        \
   WGMMA(96, 192, 103, 104, __VA_ARGS__) WGMMA(104, 208, 111, 112, __VA_ARGS__)                   \
   WGMMA(20, 40, 27, 28, __VA_ARGS__) WGMMA(36, 72, 43, 44, __VA_ARGS__)                          \
-  WGMMA(56, 112, 63, 64, __VA_ARGS__) WGMMA(128, 256, 135, 136, __VA_ARGS__)
+  WGMMA(56, 112, 63, 64, __VA_ARGS__) WGMMA(60, 120, 67, 68, __VA_ARGS__)                        \
+  WGMMA(128, 256, 135, 136, __VA_ARGS__)
 // clang-format on
 
 template <int COUNT>
 constexpr bool is_wgmma_count =
     COUNT == 4 || COUNT == 8 || COUNT == 12 || COUNT == 16 || COUNT == 24 || COUNT == 32 ||
     COUNT == 40 || COUNT == 48 || COUNT == 56 || COUNT == 64 || COUNT == 80 || COUNT == 96 ||
-    COUNT == 104 || COUNT == 128 || COUNT == 20 || COUNT == 36;
+    COUNT == 104 || COUNT == 128 || COUNT == 20 || COUNT == 36 || COUNT == 60;
 
 // sums[64 x 2 COUNT] = a[64 x k] * b[2 COUNT x k] transposed, plus the old sums if `adds`. Float
 // counts as TF32, cut short. In warp w of the group, sums[4 j + 2 h + e] is the element in row

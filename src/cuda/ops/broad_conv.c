@@ -45,12 +45,15 @@ static Plan plan_with(Graph *g, const Geometry *c, int places) {
 
 // Of a fixed size, shorter tiles may take no more turns.
 static Plan plan_of(const Target *target, Graph *g, const Geometry *c) {
-  Plan usual = plan_with(g, c, 128), shorter = plan_with(g, c, 112);
+  Plan usual = plan_with(g, c, 128);
   int blocks = target->gpu->multiprocessors;
-  return sym_is_constant(shorter.jobs) &&
-                 ceil_div(shorter.jobs->value, blocks) == ceil_div(usual.jobs->value, blocks)
-             ? shorter
-             : usual;
+  for (int places = 112; places < usual.places; places += 8) {
+    Plan shorter = plan_with(g, c, places);
+    if (sym_is_constant(shorter.jobs) &&
+        ceil_div(shorter.jobs->value, blocks) == ceil_div(usual.jobs->value, blocks))
+      return shorter;
+  }
+  return usual;
 }
 
 static bool mostly_fills(int64_t count, int64_t unit) {
