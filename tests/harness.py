@@ -58,6 +58,13 @@ def graph(nodes, inputs, outputs, constants=None):
     return helper.make_graph(nodes, "test", inputs, outputs, weights)
 
 
+def loop_body(nodes, carried, results):
+    """Of a Loop that never stops itself. `carried` and `results` are value infos."""
+    nodes = [*nodes, node("Identity", "going", "again")]
+    inputs = [tensor("i", I64, []), tensor("going", bool, []), *carried]
+    return graph(nodes, inputs, [tensor("again", bool), *results])
+
+
 def declare(name, arrays):
     """A size that differs between the feeds is symbolic; if the ranks differ, the shape is unknown."""
     shape = None
@@ -164,6 +171,13 @@ def compare(proto, feeds, tolerance=None, expected=None, **options):
 def check(nodes, feeds, outputs="y", constants=None, opset=21, **arguments):
     """`model` and `compare` in one."""
     return compare(model(nodes, feeds, outputs, constants, opset), feeds, **arguments)
+
+
+def multiply(x, w, is_constant=True):
+    """Our MatMul of two arrays."""
+    feed, constants = ({"x": x}, {"w": w}) if is_constant else ({"x": x, "w": w}, {})
+    proto = model([node("MatMul", "x w", "y")], [feed], constants=constants)
+    return session(proto).run(None, feed)[0]
 
 
 def lowered(proto, feed, **options):

@@ -9,9 +9,10 @@ from harness import (
     ON_GPU,
     assert_close,
     check,
-    graph,
     ints,
+    loop_body,
     model,
+    multiply,
     node,
     normal,
     seeded,
@@ -20,11 +21,6 @@ from harness import (
 )
 
 ROWS = [1, 20, 100, 700, 9001] if ON_GPU else [1, 20]
-
-
-def multiply(x, w):
-    feed = {"x": x}
-    return session(model([node("MatMul", "x w", "y")], [feed], constants={"w": w})).run(None, feed)[0]
 
 
 def assert_as_float32(actual, x, w):
@@ -69,7 +65,7 @@ def test_uneven_weights_meet_uneven_inputs(name):
     assert_as_float32(multiply(x, w), x, w)
 
 
-@pytest.mark.parametrize("rows", ROWS[1::2] + ROWS[-1:])
+@pytest.mark.parametrize("rows", [20, 700, 9001] if ON_GPU else [20])
 def test_infinities_nan_and_the_largest_floats(rows):
     random = seeded("extremes")
     x, w = (random.uniform(-0.4, 0.4, shape).astype(F32) for shape in ((rows, 384), (384, 416)))
@@ -96,9 +92,8 @@ def test_weights_that_products_take_both_ways_round(random):
 
 
 def test_products_in_a_loop_and_of_constants_alone(random):
-    nodes = [node("MatMul", "h w", "p"), node("Tanh", "p", "next"), node("Identity", "going", "again")]
-    inputs = [tensor("i", I64, []), tensor("going", bool, []), tensor("h", F32)]
-    body = graph(nodes, inputs, [tensor("again", bool), tensor("next", F32)])
+    nodes = [node("MatMul", "h w", "p"), node("Tanh", "p", "next")]
+    body = loop_body(nodes, [tensor("h", F32)], [tensor("next", F32)])
     nodes = [
         node("MatMul", "c w", "d"),
         node("Add", "x d", "start"),

@@ -5,7 +5,7 @@ import re
 import harness
 import numpy as np
 import pytest
-from harness import F16, F32, F64, I32, ON_GPU, check, node, normal, seeded
+from harness import F16, F32, F64, I32, ON_GPU, check, multiply, node, normal, seeded
 
 # On a GPU the rows select the tiling, so these cross from each one to the next.
 ROWS = [1, 7, 9, 17, 63, 65, 128, 129, 197, 300, 641, 1500, 4099] if ON_GPU else [1, 9, 65]
@@ -124,12 +124,6 @@ def test_batched_products_of_views(dtype, turn_left, turn_right, sizes):
         ],
         tolerance=1e-5 if dtype == F32 else 5e-3,
     )
-
-
-def multiply(x, w, is_constant):
-    feed, constants = ({"x": x}, {"w": w}) if is_constant else ({"x": x, "w": w}, {})
-    proto = harness.model([node("MatMul", "x w", "y")], [feed], constants=constants)
-    return harness.session(proto).run(None, feed)[0]
 
 
 @pytest.mark.parametrize("is_constant", [True, False])

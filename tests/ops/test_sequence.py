@@ -9,6 +9,7 @@ from harness import (
     check,
     graph,
     ints,
+    loop_body,
     model,
     node,
     normal,
@@ -30,12 +31,6 @@ def sequence(name):
 
 def join(source, target="y", **attributes):
     return node("ConcatFromSequence", source, target, **{"axis": 0, **attributes})
-
-
-def loop_body(nodes, carried, results):
-    nodes = [*nodes, node("Identity", "going", "again")]
-    inputs = [tensor("i", I64, []), tensor("going", bool, []), *carried]
-    return graph(nodes, inputs, [tensor("again", bool), *results])
 
 
 EDITS = [
